@@ -73,3 +73,9 @@ cudaError_t cudaDeviceGetPCIBusId(char* bus_id, int length, int device) {
     std::snprintf(bus_id, length, "0000:%02X:00.0", pci_bus(device));
   });
 }
+
+// Succeeds without a device too, where 0 means that no driver is installed.
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = device_count() > 0 ? CUDART_VERSION : 0;
+  return cudaSuccess;
+}

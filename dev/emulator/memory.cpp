@@ -139,6 +139,8 @@ void* allocate(size_t bytes, Space space) {
 
   if (!on_device || !allocation.dry) allocation.protect(PROT_READ | PROT_WRITE);
   if (!allocation.dry) {
+    // Only a hint. Huge pages make opening and closing a large allocation far cheaper.
+    madvise(pages, page_bytes, MADV_HUGEPAGE);
     allocation.fill();
     heap().backed.push_back(&allocation);
     if (on_device && !heap().open) allocation.protect(PROT_NONE);

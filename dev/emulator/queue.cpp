@@ -7,7 +7,6 @@
 #include <atomic>
 #include <deque>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <vector>
 
@@ -46,6 +45,7 @@ struct Queues {
   std::vector<StreamPointer> streams;  // In order of creation.
   StreamPointer favourite;             // Of the random policy, for `burst` more entries.
   uint32_t burst = 0;
+  uint64_t host_functions = 0;
 };
 
 // Never destroyed, since other threads and destructors of static objects may outlast it.
@@ -88,7 +88,10 @@ bool run_one_entry() {
   lock.unlock();
 
   if (entry.side == Side::device) open_device_memory();
-  if (entry.side == Side::host) close_device_memory();
+  // Closing and reopening costs about a millisecond per 16 MiB. A run repeats its host functions, so a sample will do.
+  if (entry.side == Side::host && (queues().host_functions++ < 64 || schedule_random().below(16) == 0)) {
+    close_device_memory();
+  }
   in_host_function() = entry.side == Side::host;
   try {
     if (entry.work) entry.work();
@@ -176,10 +179,10 @@ void run_all() {
 bool poll(const Marker& marker) {
   if (!reached(marker) && marker.stream->creator == std::this_thread::get_id()) {
     // From 0 to 511 entries: callers see "not ready" now and then, and a loop that sleeps between polls is not slow.
-    std::optional<uint32_t> budget;
+    int budget = -1;
     run_while([&] {
-      if (!budget) budget = (1U << schedule_random().below(10)) - 1;
-      return !reached(marker) && (*budget)-- > 0;
+      if (budget < 0) budget = 1 << schedule_random().below(10);
+      return !reached(marker) && --budget > 0;
     });
   }
   return reached(marker);
