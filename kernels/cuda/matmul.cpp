@@ -1,0 +1,110 @@
+// cuBLASLt is column-major, and a row-major matrix read as column-major is its transpose. So the
+// row-major out = a * b is asked for as transpose(out) = transpose(b) * transpose(a): the factors swap.
+//
+// The algorithm is the heuristic's first choice. Choosing by timing would let ranks and runs differ.
+#include "kernels/cuda/matmul.h"
+
+static const char* failure_text(cublasStatus_t status) { return cublasLtGetStatusString(status); }
+
+namespace gpu {
+namespace {
+
+using Description = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
+using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+using Preference = Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
+
+Layout layout_of(const Tensor& matrix) {
+  return make_owned<Layout>("a matrix layout", cublasLtMatrixLayoutCreate,
+                            matrix.type == Type::bf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.cols, matrix.rows,
+                            matrix.cols);
+}
+
+// The heuristic never sees the pointers, and assumes 256 bytes unless it is told less.
+std::uint32_t alignment_of(const Tensor& tensor) {
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data) | 256;
+  return static_cast<std::uint32_t>(address & (~address + 1));
+}
+
+template <class Value>
+void set(const Description& description, cublasLtMatmulDescAttributes_t attribute, const Value& value) {
+  CHECK(cublasLtMatmulDescSetAttribute(description.get(), attribute, &value, sizeof(Value)));
+}
+
+template <class Value>
+void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t attribute, const Value& value) {
+  CHECK(cublasLtMatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof(Value)));
+}
+
+void set_epilogue_pointers(const Description& description, const Product& product) {
+  if (product.bias) set(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  if (product.before_gelu) set(description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, product.before_gelu.data);
+}
+
+}  // namespace
+
+struct Matmul::Plan {
+  Description description;
+  Layout a, b, out;
+  cublasLtMatmulAlgo_t algorithm;
+};
+
+Matmul::Matmul() : handle_(make_owned<decltype(handle_)>("a cuBLASLt handle", cublasLtCreate)) {}
+Matmul::~Matmul() = default;
+
+std::unique_ptr<Matmul::Plan> Matmul::make_plan(const Product& product) const {
+  auto description = make_owned<Description>("a matmul", cublasLtMatmulDescCreate, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  set(description, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(description, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (product.before_gelu) {
+    set(description, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_GELU_AUX_BIAS);
+    set(description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, product.before_gelu.cols);
+  } else if (product.bias) {
+    set(description, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  }
+  set_epilogue_pointers(description, product);  // The heuristic does look at these.
+
+  const auto preference = make_owned<Preference>("a matmul preference", cublasLtMatmulPreferenceCreate);
+  set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<u64>(matmul_workspace));
+  // Split-K must keep its partial sums in fp32, not in the output's bf16.
+  set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.b));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.a));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(product.out));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(product.out));
+
+  Layout a = layout_of(product.a), b = layout_of(product.b), out = layout_of(product.out);
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      handle_.get(), description.get(), b.get(), a.get(), out.get(), out.get(), preference.get(), 1, &best, &found);
+  if (status != CUBLAS_STATUS_SUCCESS || found == 0 || best.state != CUBLAS_STATUS_SUCCESS) return nullptr;
+  return std::make_unique<Plan>(Plan{std::move(description), std::move(a), std::move(b), std::move(out), best.algo});
+}
+
+bool Matmul::try_run(const Context& context, const Product& product) {
+  const auto [entry, is_new] = plans_.try_emplace(
+      {static_cast<i64>(product.out.type), product.a.rows, product.a.cols, product.b.rows, product.b.cols,
+       product.transpose_a, product.transpose_b, product.bias ? alignment_of(product.bias) : 0,
+       product.before_gelu ? alignment_of(product.before_gelu) : 0, alignment_of(product.a), alignment_of(product.b),
+       alignment_of(product.out), product.add});
+  if (is_new) entry->second = make_plan(product);
+  const Plan* plan = entry->second.get();
+  if (!plan) return false;
+
+  set_epilogue_pointers(plan->description, product);
+  const float alpha = 1, beta = product.add ? 1 : 0;
+  CHECK(cublasLtMatmul(handle_.get(), plan->description.get(), &alpha, product.b.data, plan->b.get(), product.a.data,
+                       plan->a.get(), &beta, product.out.data, plan->out.get(), product.out.data, plan->out.get(),
+                       &plan->algorithm, context.scratch_floats(matmul_workspace / 4), matmul_workspace,
+                       context.stream));
+  return true;
+}
+
+void Matmul::run(const Context& context, const Product& product) {
+  if (try_run(context, product)) return;
+  throw Error("cuBLASLt has no kernel for the product of (", product.a.rows, ", ", product.a.cols, ") and (",
+              product.b.rows, ", ", product.b.cols, ") matrices in ", product.out.type == Type::bf16 ? "bf16" : "fp32",
+              ". Try a --width and a --seq-len that are multiples of 8, or --precision fp32.");
+}
+
+}  // namespace gpu

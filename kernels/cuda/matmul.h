@@ -1,0 +1,40 @@
+// Matrix products through cuBLASLt, in row-major terms.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+
+#include "kernels/cuda/backend.h"
+
+namespace gpu {
+
+// out = a * b (+ bias) (+ out), where a factor may be read transposed.
+struct Product {
+  Tensor out;
+  Tensor a, b;
+  bool transpose_a = false, transpose_b = false;
+  bool add = false;
+  Tensor bias = {};
+  Tensor before_gelu = {};  // If given, it receives the result, and `out` the GELU of that.
+};
+
+class Matmul {
+ public:
+  Matmul();
+  ~Matmul();
+
+  // Returns false, having done nothing, if cuBLASLt has no kernel for this product.
+  bool try_run(const Context& context, const Product& product);
+  void run(const Context& context, const Product& product);
+
+ private:
+  struct Plan;
+  std::unique_ptr<Plan> make_plan(const Product& product) const;
+
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  std::map<std::array<i64, 13>, std::unique_ptr<Plan>> plans_;
+};
+
+}  // namespace gpu

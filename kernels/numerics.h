@@ -1,0 +1,108 @@
+// Arithmetic whose result cannot depend on who computes it: random numbers that are a function of
+// position, rounding to bf16, and sums that are exact. Both backends and the host share it.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/tensor.h"
+
+#ifdef __CUDACC__
+#define HOST_DEVICE __host__ __device__
+#else
+#define HOST_DEVICE
+#endif
+
+template <class To, class From>
+HOST_DEVICE inline To same_bits(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+enum class Purpose { initial_weights = 1, data_order, sampling, gradient_rounding, weight_rounding, weights_hash };
+
+// A random generator without state. Random::of(seed, purpose).at(a).at(b).bits is the same number on
+// every rank, whatever else was drawn, so a rank draws only what its own slice needs.
+struct Random {
+  u64 bits = 0;
+
+  static Random of(u64 seed, Purpose purpose) { return Random{}.at(seed).at(static_cast<u64>(purpose)); }
+
+  // Output `position` of the SplitMix64 sequence that starts at `bits`.
+  HOST_DEVICE Random at(u64 position) const {
+    u64 x = bits + (position + 1) * 0x9e3779b97f4a7c15;
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+    return {x ^ (x >> 31)};
+  }
+
+  double uniform() const { return static_cast<double>(bits >> 11) * 0x1p-53; }  // In [0, 1).
+
+  // Box-Muller, on the two halves of the bits.
+  float normal() const {
+    const double radius = std::sqrt(-2 * std::log((static_cast<double>(bits >> 32) + 0.5) * 0x1p-32));
+    return static_cast<float>(radius * std::cos(2 * M_PI * static_cast<double>(bits & 0xffffffff) * 0x1p-32));
+  }
+};
+
+HOST_DEVICE inline float widen(float value) { return value; }
+HOST_DEVICE inline float widen(bf16 value) { return same_bits<float>(static_cast<std::uint32_t>(value.bits) << 16); }
+
+// Adds `carry` to the 16 bits that bf16 drops, and drops them. A NaN must not carry into its sign.
+HOST_DEVICE inline bf16 drop_low_bits(float value, std::uint32_t carry) {
+  const auto bits = same_bits<std::uint32_t>(value);
+  return {static_cast<std::uint16_t>((bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + carry) >> 16)};
+}
+
+// Rounds to the nearest T, ties to even.
+template <class T>
+HOST_DEVICE inline T narrow(float value) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return value;
+  } else {
+    return drop_low_bits(value, 0x7fff + ((same_bits<std::uint32_t>(value) >> 16) & 1));
+  }
+}
+
+// Rounds up or down with the odds that make the result right on average. Rounding to nearest would
+// lose every update smaller than half a bf16 step, however often it was repeated.
+template <class T>
+HOST_DEVICE inline T narrow_randomly(float value, Random noise) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return value;
+  } else {
+    return drop_low_bits(value, noise.bits & 0xffff);
+  }
+}
+
+// A sum of floats without rounding: each term's mantissa goes into the integer bin of its exponent.
+// Integer addition commutes, so threads and ranks can add their terms in any order and grouping.
+struct ExactSum {
+  static constexpr int bin_count = 256;
+  static constexpr int non_finite = bin_count - 1;  // This bin counts infinities and NaNs.
+  i64 bins[bin_count];
+
+  struct Term {
+    int bin;
+    i64 mantissa;
+  };
+
+  HOST_DEVICE static Term split(float value) {
+    const auto bits = same_bits<std::uint32_t>(value);
+    const int exponent = (bits >> 23) & 0xff;
+    if (exponent == non_finite) return {non_finite, 1};
+    const i64 mantissa = (bits & 0x7fffff) | (exponent > 0 ? 0x800000 : 0);
+    return {exponent > 0 ? exponent : 1, bits >> 31 ? -mantissa : mantissa};
+  }
+
+  HOST_DEVICE bool finite() const { return bins[non_finite] == 0; }
+
+  HOST_DEVICE double value() const {
+    double sum = 0;
+    double unit = 0x1p-149;  // What 1 is worth in bin 1.
+    for (int bin = 1; bin < non_finite; ++bin, unit *= 2) sum += static_cast<double>(bins[bin]) * unit;
+    return finite() ? sum : NAN;
+  }
+};

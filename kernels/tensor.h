@@ -1,0 +1,64 @@
+// A view of a row-major matrix in device memory. It owns nothing and computes nothing: it carries a
+// pointer's type and shape to the kernels, so that calls need no lists of sizes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+using i64 = std::int64_t;
+using u64 = std::uint64_t;
+
+// Parameters are laid out, divided among ranks and summed in chunks of this many elements.
+constexpr i64 chunk_size = 256;
+
+constexpr i64 ceil_div(i64 value, i64 divisor) { return (value + divisor - 1) / divisor; }
+constexpr i64 round_up(i64 value, i64 multiple) { return ceil_div(value, multiple) * multiple; }
+
+// The upper half of a float: the same range, with 8 significant bits.
+struct bf16 {
+  std::uint16_t bits;
+};
+
+enum class Type { f32, bf16, int32, int64, byte };
+
+constexpr i64 size_of(Type type) {
+  switch (type) {
+    case Type::byte: return 1;
+    case Type::bf16: return 2;
+    case Type::int64: return 8;
+    default: return 4;
+  }
+}
+
+struct Tensor {
+  void* data = nullptr;  // Null stands for an optional argument that is left out.
+  Type type = Type::f32;
+  i64 rows = 0;
+  i64 cols = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  i64 size() const { return rows * cols; }
+  i64 bytes() const { return size() * size_of(type); }
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+
+  // The matrix of the given shape that starts at element `first`.
+  Tensor view(i64 first, i64 new_rows, i64 new_cols) const {
+    return {as<std::byte>() + first * size_of(type), type, new_rows, new_cols};
+  }
+  Tensor slice(i64 first, i64 count) const { return view(first, 1, count); }
+  Tensor row_range(i64 first, i64 count) const { return view(first * cols, count, cols); }
+};
+
+// Calls body(float{}) or body(bf16{}), which is how a kernel template is picked for a tensor.
+template <class Body>
+void with_type(const Tensor& tensor, const Body& body) {
+  if (tensor.type == Type::bf16) {
+    body(bf16{});
+  } else {
+    body(float{});
+  }
+}
