@@ -1,0 +1,99 @@
+# make              train_gpt and test_gpt, with CUDA if nvcc is found
+# make install      into PREFIX/bin
+# make dist         a source archive
+# dev/dev.mk has the targets for tests, linters and benchmarks. docs/building.md lists the variables.
+
+BUILD ?= build
+BIN ?= .
+PREFIX ?= /usr/local
+CXXFLAGS ?= -O3
+CUDA_ARCH ?= -gencode arch=compute_80,code=sm_80 -gencode 'arch=compute_90,code=[sm_90,compute_90]'
+VERSION := $(shell sed -n 's/.*train_gpt_version = "\(.*\)";/\1/p' src/cli/flags.h)
+
+ifeq ($(filter -j%,$(MAKEFLAGS))$(filter clean,$(MAKECMDGOALS)),)
+MAKEFLAGS += -j$(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+endif
+.SUFFIXES:
+.DELETE_ON_ERROR:
+.PHONY: all install dist clean FORCE
+
+all: $(BIN)/train_gpt $(BIN)/test_gpt
+	@echo "Ready. To train:  $(LAUNCH) -np $(or $(GPUS),8) $(BIN)/train_gpt"
+GPUS = $(if $(FOUND_NVCC),$(filter-out 0,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')))
+
+# ---- What is on this machine. It is looked for again, and all is rebuilt, when one of these changes. ----
+
+SEARCH := CXX MPICXX MPIRUN NVCC CUDA_HOME CPU_ARCH NO_CUDA NO_NCCL NO_CUDNN NO_ONEDNN NO_OPENMP
+INPUTS := $(subst ',,$(foreach name,$(SEARCH) CXXFLAGS LDFLAGS CUDA_ARCH CONDA_PREFIX,$($(name));)) \
+          $(realpath $(shell command -v $(or $(MPIRUN),mpirun); command -v nvcc) /usr/local/cuda/bin/nvcc /usr/include/dnnl.h)
+
+$(BUILD)/inputs: FORCE
+	@mkdir -p $(@D)
+	@echo '$(INPUTS)' | cmp -s - $@ || echo '$(INPUTS)' > $@
+
+$(BUILD)/config.mk: $(BUILD)/inputs scripts/configure.sh
+	@$(foreach name,$(SEARCH),$(name)='$($(name))') scripts/configure.sh $(BUILD)
+
+ifneq ($(filter-out clean dist,$(or $(MAKECMDGOALS),all)),)
+include $(BUILD)/config.mk
+endif
+
+# ---- Sources ----
+
+NCCL_SOURCES := src/comm/nccl_transport.cpp
+CUDNN_SOURCES := $(wildcard kernels/cuda/cudnn_*.cpp)
+GPU_SOURCES := $(filter-out $(CUDNN_SOURCES),$(wildcard kernels/cuda/*.cpp kernels/cuda/*.cu))
+CORE_SOURCES := $(filter-out $(NCCL_SOURCES) src/backend.cpp,$(wildcard src/cli/*.cpp src/store/*.cpp src/*.cpp \
+                  src/comm/*.cpp src/data/*.cpp kernels/cpu/*.cpp))
+CUDA_SOURCES := $(if $(filter cuda,$(CUDA_PARTS)),$(GPU_SOURCES)) $(if $(filter nccl,$(CUDA_PARTS)),$(NCCL_SOURCES)) \
+                $(if $(filter cudnn,$(CUDA_PARTS)),$(CUDNN_SOURCES))
+
+objects = $(patsubst %,$(BUILD)/%.o,$(1))
+CORE := $(call objects,$(CORE_SOURCES))
+BACKEND := $(call objects,src/backend.cpp $(CUDA_SOURCES))
+
+# Never -ffast-math: with it, results move with the slices' boundaries. The two -fno flags change no value.
+WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
+COMMON = -std=c++20 -I. -I$(BUILD) -pthread $(LIB_FLAGS) $(MPI_FLAGS) $(CPU_FLAGS) -fno-math-errno -fno-trapping-math
+COMPILE = $(CXX) $(COMMON) $(WARNINGS) $(CXXFLAGS) $(EXTRA) -MMD -MP -x c++ -c $< -o $@
+LINK = $(CXX) -pthread $(CPU_FLAGS) $(CXXFLAGS) $(LDFLAGS) $(filter %.o,$^) -o $@ $(LIBS) $(MPI_LIBS)
+
+# $(call step,WHAT) starts a recipe: it prints one short line, or with V=1 the whole command.
+step = @mkdir -p $(@D); $(if $(V),set -x;,printf '  %-9s %s\n' $(1) $(if $(filter link,$(1)),$@,$<);)
+
+# The two main files hold no kernel, so the host compiler takes them, with or without CUDA.
+$(BUILD)/%.o: % $(BUILD)/config.mk
+	$(call step,compile) $(COMPILE)
+
+$(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/config.mk
+	$(call step,nvcc) $(FOUND_NVCC) -std=c++20 -I. -O3 -ccbin $(firstword $(CXX)) $(CUDA_ARCH) $(NVCCFLAGS) \
+	  $(if $(WERROR),-Werror all-warnings) -MMD -MP -c $< -o $@
+
+$(BACKEND): EXTRA = $(CUDA_FLAGS)
+# These run once, and their libraries' templates are most of the build's time.
+$(call objects,train_gpt.cu $(filter src/cli/%,$(CORE_SOURCES))): EXTRA = -O0
+$(call objects,src/store/manifest.cpp src/store/checkpoint_load.cpp src/data/vocabulary.cpp): EXTRA = -O1
+
+$(call objects,src/data/text.cpp): $(BUILD)/sample_text.inc
+$(BUILD)/sample_text.inc: data/sample.txt
+	$(call step,embed) od -An -v -tu1 $< | sed 's/[0-9][0-9]*/&,/g' > $@
+
+$(BIN)/train_gpt $(BIN)/test_gpt: $(BIN)/%: $(BUILD)/%.cu.o $(CORE) $(BACKEND)
+	$(call step,link) $(LINK) $(CUDA_LIBS)
+
+install: $(BIN)/train_gpt $(BIN)/test_gpt
+	install -d '$(DESTDIR)$(PREFIX)/bin'
+	install -m 755 $^ '$(DESTDIR)$(PREFIX)/bin'
+
+DIST := .ci .clang-format .clang-tidy .gitattributes .gitignore Makefile LICENSE README.md CONTRIBUTING.md environment.yml \
+        pyproject.toml train_gpt.cu test_gpt.cu data/sample.txt data/*.py dev docs kernels scripts src
+dist:
+	rm -rf $(BUILD)/dist && mkdir -p $(BUILD)/dist/train_gpt-$(VERSION)
+	tar -cf - --exclude __pycache__ $(DIST) | tar -xf - -C $(BUILD)/dist/train_gpt-$(VERSION)
+	tar -czf train_gpt-$(VERSION).tar.gz -C $(BUILD)/dist train_gpt-$(VERSION)
+
+clean:
+	rm -rf $(BUILD) $(BIN)/train_gpt $(BIN)/test_gpt
+
+-include dev/dev.mk
+-include $(shell find $(BUILD) -name '*.d' -not -path '*/venv/*' -not -path '$(BUILD)/variants/*' 2>/dev/null)

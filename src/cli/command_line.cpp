@@ -1,0 +1,95 @@
+#include "src/cli/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <set>
+
+#include "src/data/text.h"
+
+namespace {
+
+// This looks first, because CLI11 would read llm.c's -nk as -n with the value "k", and would take a flag
+// as the value of the flag before it.
+void check_words(const std::vector<Flag>& flags, const std::vector<std::string>& words) {
+  const std::set<std::string> llmc_only = {"-nk", "-nm", "-y",  "-sl", "-sg", "-m",  "-a",  "-f",  "-w",
+                                           "-ge", "-r",  "-lg", "-pi", "-pf", "-ps", "-pn", "-pr", "-pg"};
+  const auto find = [&](const std::string& word) {
+    return std::find_if(flags.begin(), flags.end(), [&](const Flag& flag) {
+      return word == "--" + flag.name || (!flag.letter.empty() && word == "-" + flag.letter);
+    });
+  };
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string &word = words[i], next = i + 1 < words.size() ? words[i + 1] : "";
+    if (llmc_only.contains(word) || (word == "-h" && (next == "0" || next == "1"))) {
+      throw Error(
+          word,
+          " is a flag of llm.c that train_gpt does not have. The table in docs/llmc.md says what takes its place.");
+    }
+    if (word.ends_with('=') && find(word.substr(0, word.size() - 1)) != flags.end())
+      throw Error(word, " needs a value.");
+    const auto flag = find(word);
+    if (flag == flags.end() || flag->field.hint.empty()) continue;
+    if (++i == words.size() || find(next) != flags.end())
+      throw Error("--", flag->name, " needs a value: ", flag->field.hint, ".");
+  }
+}
+
+}  // namespace
+
+CommandLine parse_command_line(int argc, const char* const* argv) {
+  CommandLine line;
+  line.program = argv[0];
+  const std::vector<Flag> flags = flags_of(line.settings);
+  check_words(flags, {argv + 1, argv + argc});
+
+  CLI::App app("Trains GPT-2 with FSDP, to the same bits on any number of ranks. Defaults are in brackets.",
+               "train_gpt");
+  app.get_formatter()->column_width(42);
+  app.set_version_flag("--version", cat("train_gpt ", train_gpt_version));
+  app.allow_extras();
+  for (const Flag& flag : flags) {
+    const std::string names = (flag.letter.empty() ? "" : "-" + flag.letter + ",") + "--" + flag.name;
+    std::string help = flag.help;
+    const auto note = [&](const std::string& value) { line.arguments[flag.name] = value; };
+    CLI::Option* option =
+        flag.field.hint.empty()
+            ? app.add_flag_function(
+                  names, [=](i64 count) { note(count > 0 ? "true" : "false"); }, help)
+            : app.add_option_function<std::string>(names, note, help)->type_name(flag.field.hint)->take_last();
+    option->group(flag.group);
+  }
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    line.reply = app.help();
+  } catch (const CLI::CallForVersion& version) {
+    line.reply = cat(version.what(), "\n");
+  } catch (const CLI::ParseError& error) {
+    throw Error(error.what(), ". See --help.");
+  }
+  if (!line.reply.empty()) return line;
+  if (const auto extras = app.remaining(); !extras.empty()) {
+    if (extras[0].starts_with('-')) throw Error("there is no flag ", extras[0], ". See --help.");
+    throw Error("\"", extras[0], "\" belongs to no flag. If it comes from a glob, put the glob in quotes. See --help.");
+  }
+
+  apply_arguments(line.arguments, line.settings);
+  const Settings& settings = line.settings;
+  if (!settings.plan && settings.plan_ranks != unset)
+    throw Error("--ranks goes with --plan. To train on more ranks, use mpirun -np.");
+  if (!settings.plan && settings.json) throw Error("--json goes with --plan. A run always writes metrics.jsonl.");
+  if (settings.resume && settings.out.empty()) throw Error("--resume needs --out, the folder of the run to continue.");
+  return line;
+}
+
+std::string resume_command(const CommandLine& line, Settings settings, int ranks) {
+  std::string command = cat(ranks > 1 ? cat("mpirun -np ", ranks, " ") : "", shell_word(line.program), " --out ",
+                            shell_word(settings.out), " --resume");
+  for (const Flag& flag : flags_of(settings)) {
+    const bool repeated =
+        flag.role == Role::launch && flag.name != "out" && flag.name != "stop-after" && !flag.field.hint.empty();
+    if (repeated && line.arguments.contains(flag.name))
+      command += cat(" --", flag.name, " ", shell_word(line.arguments.at(flag.name)));
+  }
+  return command;
+}

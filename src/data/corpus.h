@@ -1,0 +1,45 @@
+// One long run of tokens: the bytes of some text files, or llm.c token files laid end to end.
+//
+// Token files are read where they lie, a sequence at a time, so memory does not grow with the corpus. They
+// are not mapped: a mapped file that is cut short, or whose server goes away, kills its reader with a signal.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "src/store/file.h"
+
+class Corpus {
+ public:
+  Corpus() = default;
+  // A file or a glob, named by `flag`. An empty pattern is the built-in text.
+  Corpus(const std::string& flag, const std::string& pattern);
+  static Corpus of_text(std::string name, std::string text);
+
+  const std::string& name() const { return name_; }
+  bool is_text() const { return shards_.empty(); }
+  i64 size() const { return is_text() ? std::ssize(text_) : shards_.back().end; }
+  fs::path folder() const { return is_text() ? "" : shards_.front().path.parent_path(); }
+
+  // Takes the end off a text.
+  Corpus split_off(i64 count);
+
+  // Throws, naming the file, if a token is not below `vocab`.
+  void read(i64 first, std::span<int> tokens, i64 vocab) const;
+  // Finds the same fault before training: in all of a text or a small corpus, and in the start of each large file.
+  void check(i64 vocab) const;
+
+  // Changes with the contents, but not with the names. Of large token files it sees lengths and samples.
+  std::string fingerprint() const;
+
+ private:
+  struct Shard {
+    fs::path path;
+    i64 begin, end;
+  };
+  i64 sampled_tokens(const Shard& shard) const;
+
+  std::string name_;
+  std::string text_;
+  std::vector<Shard> shards_;
+};

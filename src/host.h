@@ -1,0 +1,22 @@
+// What the operating system says about this machine. Where a source is missing, as /proc is outside Linux,
+// each answer falls back on a portable one.
+#pragma once
+
+#include <string>
+
+#include "kernels/tensor.h"
+
+std::string host_name();
+
+struct Cores {
+  std::string which;  // Equal for two processes if they may run on the same cores.
+  int usable;         // By this process.
+  int quota;          // For the whole container, or the machine.
+};
+Cores find_cores();
+
+i64 free_host_bytes();
+bool has_nvidia_gpu();
+
+// Under mpirun our own output is a pipe or a stand-in. What counts is where the launcher's output goes.
+bool output_is_terminal();

@@ -1,0 +1,6 @@
+// SIGINT, SIGTERM and SIGUSR1 ask the run to save and stop. The handler only takes note. The note travels
+// in the step's all-reduce, so one rank's signal stops all of them, after the same step.
+#pragma once
+
+void catch_signals();
+bool stop_requested();

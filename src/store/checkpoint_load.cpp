@@ -1,0 +1,116 @@
+// Finding, verifying and reading checkpoints. The leader alone lists folders and reads manifests, so ranks
+// cannot disagree on what exists. The files are verified in parallel, each by one rank.
+#include <algorithm>
+#include <charconv>
+
+#include "src/store/checkpoint.h"
+#include "src/store/json.h"
+#include "src/store/safetensors.h"
+
+namespace {
+
+void verify_file(const fs::path& folder, const ShardFile& expected) {
+  const File file(folder / expected.name, File::Mode::read);
+  if (file.size() != expected.bytes) {
+    throw Error(file.path().string(), " has ", file.size(), " bytes, but was saved with ", expected.bytes, ".");
+  }
+  RunningChecksum checksum;
+  std::string buffer(1 << 20, '\0');
+  for (i64 done = 0; done < expected.bytes; done += std::ssize(buffer)) {
+    const i64 count = std::min<i64>(std::ssize(buffer), expected.bytes - done);
+    file.read(buffer.data(), done, count);
+    checksum.add(buffer.data(), count);
+  }
+  if (checksum.value() != expected.checksum) throw Error(file.path().string(), " does not match its checksum.");
+}
+
+// Sets `too_new` before it throws for that reason: such a checkpoint is not damaged, so there is no falling back.
+Checkpoint verify(Group& group, const fs::path& folder, bool& too_new) {
+  const fs::path path = folder / "manifest.json";
+  const std::string text = group.ask_leader([&] { return read_file(path, most_json_bytes); });
+  if (const i64 version = format_version_of(text); version > checkpoint_format_version) {
+    too_new = true;
+    throw agreed(Error(folder.string(), " has checkpoint format version ", version,
+                       ", and this train_gpt reads up to version ", checkpoint_format_version,
+                       ". Use a newer train_gpt."));
+  }
+  Checkpoint checkpoint{folder, {}};
+  group.agree([&] {
+    checkpoint.manifest = parse_manifest(path, text);
+    const std::vector<ShardFile>& files = checkpoint.manifest.files;
+    for (size_t i = group.rank(); i < files.size(); i += group.size()) verify_file(folder, files[i]);
+  });
+  return checkpoint;
+}
+
+}  // namespace
+
+fs::path checkpoint_folder(const fs::path& run, i64 step) {
+  return checkpoints_of(run) / cat("step_", std::setw(8), std::setfill('0'), step);
+}
+
+std::vector<i64> list_checkpoints(const fs::path& run) {
+  std::vector<i64> steps;
+  std::error_code error;
+  for (const auto& entry : fs::directory_iterator(checkpoints_of(run), error)) {
+    const std::string name = entry.path().filename();
+    i64 step = 0;
+    if (name.starts_with("step_")) std::from_chars(name.data() + 5, name.data() + name.size(), step);
+    if (name == checkpoint_folder(run, step).filename()) steps.push_back(step);
+  }
+  // A folder that cannot be listed must not pass for an empty one.
+  if (error && error != std::errc::no_such_file_or_directory) {
+    throw Error("cannot list ", checkpoints_of(run).string(), ": ", error.message(), ".");
+  }
+  std::sort(steps.rbegin(), steps.rend());
+  return steps;
+}
+
+Checkpoint open_checkpoint(Group& group, const fs::path& folder) {
+  bool too_new = false;
+  return verify(group, folder, too_new);
+}
+
+Search find_checkpoint(Group& group, const fs::path& run) {
+  Search search;
+  std::string causes;
+  for (const i64 step : Json::parse(group.ask_leader([&] { return Json(list_checkpoints(run)).dump(); }))) {
+    const fs::path folder = checkpoint_folder(run, step);
+    bool too_new = false;
+    try {
+      Checkpoint checkpoint = verify(group, folder, too_new);
+      if (checkpoint.manifest.step != step)
+        throw agreed(Error("its manifest is that of step ", checkpoint.manifest.step, "."));
+      search.newest = std::move(checkpoint);
+      return search;
+    } catch (const Error& error) {
+      if (too_new) throw;
+      search.damaged.push_back(folder);
+      search.notices.push_back(
+          cat("The checkpoint ", folder.string(), " is damaged: ", error.what(), " Falling back to the one before."));
+      causes += cat(" ", folder.filename().string(), ": ", error.what());
+    }
+  }
+  if (causes.empty()) return search;
+  throw agreed(Error("no checkpoint in ", checkpoints_of(run).string(), " is whole.", causes,
+                     " Nothing was deleted. Restore the files, or start again with another --out."));
+}
+
+Source checkpoint_source(const Checkpoint& checkpoint, State state) {
+  const char* suffix = saved_states[static_cast<int>(state)].second;
+  // One file is open at a time: there may be more of them than a process can open.
+  return [&checkpoint, suffix, open = std::shared_ptr<SafetensorsReader>()](const Piece& piece,
+                                                                            std::span<float> values) mutable {
+    for (const ShardFile& file : checkpoint.manifest.files) {
+      const auto stored = file.ranges.find(piece.parameter->name);
+      if (stored == file.ranges.end()) continue;
+      const Range wanted{std::max(stored->second.begin, piece.first),
+                         std::min(stored->second.end, piece.first + piece.count)};
+      if (wanted.size() <= 0) continue;
+      if (!open || open->path() != checkpoint.folder / file.name)
+        open = std::make_shared<SafetensorsReader>(checkpoint.folder / file.name);
+      open->read(piece.parameter->name + suffix, wanted.begin - stored->second.begin,
+                 values.subspan(wanted.begin - piece.first, wanted.size()));
+    }
+  };
+}

@@ -1,0 +1,117 @@
+// Saving. Whenever the job is killed, the newest folder named step_N is whole:
+//   write and sync the shards in a temporary folder; agree that all ranks did; write the manifest;
+//   rename the folder; sync its parent; and only then remove old checkpoints.
+#include <algorithm>
+
+#include "src/store/checkpoint.h"
+#include "src/store/safetensors.h"
+
+namespace {
+
+constexpr const char* temporary_prefix = "tmp_";
+
+fs::path with_prefix(const std::string& prefix, const fs::path& folder) {
+  return folder.parent_path() / (prefix + folder.filename().string());
+}
+
+// Any rank can tell what any other will write. A rank that owns only padding has no ranges, and no file.
+ShardFile describe_shard(const Layout& layout, int rank) {
+  ShardFile file;
+  file.name = cat("rank_", std::setw(5), std::setfill('0'), rank, ".safetensors");
+  for (i64 unit = 0; unit < layout.unit_count(); ++unit) {
+    for (const Piece& piece : layout.units[unit].pieces(layout.slice(unit, rank))) {
+      file.ranges[piece.parameter->name] = {piece.first, piece.first + piece.count};
+    }
+  }
+  return file;
+}
+
+void write_shard(Trainer& trainer, const fs::path& folder, ShardFile& file) {
+  const auto for_each_tensor = [&](const auto& visit) {
+    for (i64 unit = 0; unit < trainer.layout.unit_count(); ++unit) {
+      for (const Piece& piece : trainer.layout.units[unit].pieces(trainer.fsdp.owned(unit))) {
+        for (const auto& [state, suffix] : saved_states) visit(piece.parameter->name + suffix, state, unit, piece);
+      }
+    }
+  };
+  std::vector<std::pair<std::string, Shape>> tensors;
+  for_each_tensor([&](const std::string& name, State, i64, const Piece& piece) {
+    tensors.push_back({name, {piece.count}});
+  });
+
+  SafetensorsWriter writer(folder / file.name, tensors);
+  for_each_tensor([&](const std::string& name, State state, i64 unit, const Piece& piece) {
+    const std::vector<float> values = read_state(trainer, state, unit, piece.in_unit());
+    require_finite(values, name);
+    writer.append(values);
+  });
+  writer.sync();
+  file.bytes = writer.bytes();
+  file.checksum = writer.checksum();
+}
+
+void remove_temporaries(const fs::path& run) {
+  std::error_code ignored;  // What stays costs only space, and the next save tries again.
+  std::vector<fs::path> found;
+  for (const auto& entry : fs::directory_iterator(checkpoints_of(run), ignored)) {
+    if (entry.path().filename().string().starts_with(cat(temporary_prefix, "step_"))) found.push_back(entry.path());
+  }
+  for (const fs::path& folder : found) fs::remove_all(folder, ignored);
+}
+
+void prune(const fs::path& run, i64 keep) {
+  const std::vector<i64> steps = list_checkpoints(run);
+  for (i64 i = keep; keep > 0 && i < std::ssize(steps); ++i) {
+    // Renamed first: half a removal must not look like a damaged checkpoint.
+    const fs::path folder = checkpoint_folder(run, steps[i]);
+    std::error_code ignored;
+    fs::rename(folder, with_prefix(temporary_prefix, folder), ignored);
+  }
+  remove_temporaries(run);
+}
+
+}  // namespace
+
+void set_aside(const fs::path& folder) {
+  fs::path name = with_prefix("damaged_", folder);
+  while (is_there(name)) name += "_";
+  rename_durably(folder, name);
+}
+
+void save_checkpoint(Trainer& trainer, i64 step, const std::string& data_fingerprint) {
+  Group& group = trainer.comm.host();
+  const fs::path run = trainer.settings.out, folder = checkpoint_folder(run, step),
+                 temporary = with_prefix(temporary_prefix, folder);
+  try {
+    group.on_leader([&] {
+      remove_temporaries(run);
+      make_folder(temporary);
+    });
+
+    ShardFile mine = describe_shard(trainer.layout, group.rank());
+    group.agree([&] {
+      if (!mine.ranges.empty()) write_shard(trainer, temporary, mine);
+    });
+    const std::vector<i64> sizes = group.collect(mine.bytes);
+    const std::vector<std::string> checksums = group.collect(mine.checksum);
+
+    group.on_leader([&] {
+      Manifest manifest{step, trainer.settings, data_fingerprint, {}};
+      for (int rank = 0; rank < group.size(); ++rank) {
+        if (sizes[rank] == 0) continue;
+        ShardFile& file = manifest.files.emplace_back(describe_shard(trainer.layout, rank));
+        file.bytes = sizes[rank];
+        file.checksum = checksums[rank];
+        if (File(temporary / file.name, File::Mode::read).size() != file.bytes)
+          throw Error(file.name, " changed while it was being saved.");
+      }
+      write_file(temporary / "manifest.json", to_text(manifest));
+      if (is_there(folder)) set_aside(folder);
+      rename_durably(temporary, folder);
+      prune(run, trainer.settings.keep);
+    });
+  } catch (const Error&) {
+    if (group.is_leader()) remove_temporaries(run);  // If the disk is full, this is what the next try needs.
+    throw;
+  }
+}

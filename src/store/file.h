@@ -1,0 +1,45 @@
+// Files whose every failure is an Error that names the file and the cause.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "kernels/error.h"
+#include "kernels/tensor.h"
+
+namespace fs = std::filesystem;
+
+class File {
+ public:
+  enum class Mode { read, replace, append };
+  File(fs::path path, Mode mode);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  const fs::path& path() const { return path_; }
+  i64 size() const;
+  void read(void* to, i64 offset, i64 bytes) const;
+  std::string read_start(i64 most_bytes) const;
+  void write(const void* from, i64 bytes);
+  void write(std::string_view text) { write(text.data(), std::ssize(text)); }
+  void sync();      // Returns once the contents are on the disk.
+  bool try_lock();  // False if another process holds it. The lock ends with its holder, however that ends.
+
+ private:
+  [[noreturn]] void fail(const char* action) const;
+
+  fs::path path_;
+  int descriptor_;
+};
+
+// Files above `most_bytes` are refused, so that a wrong file cannot take all memory.
+std::string read_file(const fs::path& path, i64 most_bytes);
+
+// These return once the change would survive a power cut. A reader sees the old file or the new, never a part.
+void write_file(const fs::path& path, std::string_view contents);
+void rename_durably(const fs::path& from, const fs::path& to);
+
+void make_folder(const fs::path& path);
+bool is_there(const fs::path& path);

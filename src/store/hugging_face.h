@@ -1,0 +1,38 @@
+// Hugging Face's GPT-2 folders: config.json and model.safetensors. The names are ours, but the four matrices
+// of a block are stored transposed, as (inputs, outputs).
+#pragma once
+
+#include "src/state.h"
+#include "src/store/safetensors.h"
+
+inline bool is_stored_transposed(const Parameter& parameter) {
+  return parameter.decayed && parameter.name.starts_with("h.");
+}
+
+inline Shape stored_shape(const Parameter& parameter) {
+  if (!parameter.decayed) return {parameter.cols};
+  return is_stored_transposed(parameter) ? Shape{parameter.cols, parameter.rows}
+                                         : Shape{parameter.rows, parameter.cols};
+}
+
+// In config.json, this marks a model that we trained on the bytes of a text.
+constexpr const char* byte_level_key = "train_gpt_byte_level";
+
+struct PretrainedModel {
+  ModelShape shape;
+  bool byte_level;
+};
+
+// Refuses a model that we would compute differently, and checks every tensor's name and shape.
+PretrainedModel inspect_pretrained(const fs::path& folder);
+
+Source pretrained_source(const fs::path& folder);
+
+// Collective. The leader receives one unit at a time, and writes.
+void export_model(Trainer& trainer, const fs::path& folder);
+
+// The wanted elements of the transpose of `from`.
+inline void transpose(float* to, const float* from, i64 from_rows, i64 from_cols, Range wanted) {
+  for (i64 i = wanted.begin; i < wanted.end; ++i)
+    to[i - wanted.begin] = from[i % from_rows * from_cols + i / from_rows];
+}

@@ -1,0 +1,85 @@
+#include "src/store/manifest.h"
+
+#include "src/cli/saved_settings.h"
+#include "src/parameters.h"
+#include "src/store/hash.h"
+
+namespace {
+
+// Of the manifest without its checksum, written with sorted keys and no spaces.
+std::string checksum_of(Json manifest) {
+  manifest.erase("checksum");
+  return checksum(to_text(manifest));
+}
+
+void check_coverage(const fs::path& path, const Manifest& manifest) {
+  std::map<std::string, i64> covered;  // Files are listed in the order of their ranges.
+  for (const ShardFile& file : manifest.files) {
+    for (const auto& [name, range] : file.ranges) {
+      if (range.begin != covered[name]) throw Error(path.string(), " has a gap or an overlap in ", name, ".");
+      covered[name] = range.end;
+    }
+  }
+  for (const Unit& unit : gpt2_layout(manifest.settings.shape, 1).units) {
+    for (const Parameter& parameter : unit.parameters) {
+      if (covered[parameter.name] != parameter.size())
+        throw Error(path.string(), " does not cover ", parameter.name, ".");
+    }
+  }
+}
+
+}  // namespace
+
+std::string to_text(const Manifest& manifest) {
+  Json json = {{"format_version", checkpoint_format_version},
+               {"step", manifest.step},
+               {"settings", saved_settings(manifest.settings)},
+               {"data_fingerprint", manifest.data_fingerprint},
+               {"files", Json::array()}};
+  for (const ShardFile& file : manifest.files) {
+    Json ranges;
+    for (const auto& [name, range] : file.ranges) ranges[name] = {range.begin, range.end};
+    json["files"].push_back(
+        {{"name", file.name}, {"bytes", file.bytes}, {"checksum", file.checksum}, {"ranges", ranges}});
+  }
+  json["checksum"] = checksum_of(json);
+  return to_text(json, 1) + "\n";
+}
+
+Manifest parse_manifest(const fs::path& path, const std::string& text) {
+  Manifest manifest;
+  use_json(path, text, [&](const Json& json) {
+    if (json.at("checksum") != checksum_of(json)) throw Error(path.string(), " does not match its own checksum.");
+    whole_number(path, json.at("format_version"), 1, checkpoint_format_version);
+    manifest.step = whole_number(path, json.at("step"), 0, INT32_MAX);
+    manifest.settings = restore_settings(path, json.at("settings"));
+    manifest.data_fingerprint = json.at("data_fingerprint").get<std::string>();
+    for (const Json& entry : json.at("files")) {
+      ShardFile file{entry.at("name").get<std::string>(),
+                     whole_number(path, entry.at("bytes"), 0, INT64_MAX),
+                     entry.at("checksum").get<std::string>(),
+                     {}};
+      if (file.name.find('/') != std::string::npos) throw Error(path.string(), " names a file outside its folder.");
+      // A value and its two moments take 12 bytes, so the files' lengths bound what will be allocated.
+      i64 room = file.bytes / 12;
+      for (const auto& [name, range] : entry.at("ranges").items()) {
+        const i64 begin = whole_number(path, range.at(0), 0, INT64_MAX / 2);
+        file.ranges[name] = {begin, whole_number(path, range.at(1), begin + 1, begin + room)};
+        room -= file.ranges[name].size();
+      }
+      manifest.files.push_back(std::move(file));
+    }
+  });
+  check_coverage(path, manifest);
+  return manifest;
+}
+
+i64 format_version_of(const std::string& text) {
+  i64 version = 0;
+  try {
+    use_json("", text, [&](const Json& json) { version = whole_number("", json.at("format_version"), 1, INT64_MAX); });
+  } catch (const Error&) {
+    return 0;
+  }
+  return version;
+}
