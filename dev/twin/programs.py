@@ -1,0 +1,61 @@
+"""Starts train_gpt or the twin, and collects what the run measured.
+
+TRAIN_GPT names the executable and LAUNCH the launcher with its flags, as for scripts/launch.sh.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from failure import Failure
+from recipe import Recipe
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: list[dict[str, Any]]  # The step events of metrics.jsonl.
+    resident_bytes: int  # The peak of its largest process.
+
+
+def reason_in(output: str) -> str:
+    """The line that says most about a failure: the launcher's and PyTorch's last words are seldom the cause."""
+    lines = [line.strip() for line in output.splitlines() if any(c.isalpha() for c in line)]
+    for sign in ("out of memory", "train_gpt: ", "Error: ", "twin.py: ", "launch: "):
+        for line in reversed(lines):
+            if sign in line:
+                return line
+    return lines[-1] if lines else "it failed without a message"
+
+
+def run(command: list[str], out: Path) -> Run:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": output}
+        with subprocess.Popen([*command, "--out", str(out)], **streams) as process:
+            # The kernel reports the largest peak among a process and its descendants, not their sum: a rank's, since
+            # launchers are small. This process counts too, up to the exec, so callers that measure must stay small.
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != 0:
+            output.seek(0)
+            raise Failure(reason_in(output.read()))
+    events = [json.loads(line) for line in (out / "metrics.jsonl").read_text(errors="replace").splitlines()]
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Run([event for event in events if event["event"] == "step"], usage.ru_maxrss * unit)
+
+
+def run_train_gpt(recipe: Recipe, ranks: int, flags: list[str], out: Path) -> Run:
+    launch = ["bash", "-c", 'source "$1" && launch "${@:2}"', "launch", str(HERE.parents[1] / "scripts" / "launch.sh")]
+    only_train = ["--no-shuffle", "--val-every", "0", "--generate", "0", "--checkpoint-every", "0"]
+    return run([*launch, str(ranks), *recipe.flags(), *only_train, *flags], out)
+
+
+def run_twin(recipe: Recipe, mode: str, ranks: int, flags: list[str], out: Path) -> Run:
+    twin = [sys.executable, str(HERE / "twin.py"), "--mode", mode, "--ranks", str(1 if mode == "single" else ranks)]
+    return run([*twin, *recipe.flags(), *flags], out)
