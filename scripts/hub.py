@@ -1,0 +1,48 @@
+"""Files of a model that the user names: a local folder, or a repository on the Hugging Face hub."""
+
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+from command import BadInput, gist
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+GPT2 = "openai-community/gpt2"
+TOKENIZER_FILES = (
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+
+
+def folder_with(model: str, files: Sequence[str]) -> Path:
+    """A local folder with those of `files` that the model has. Downloads stay in the hub's cache."""
+    if Path(model).is_dir():
+        return Path(model)
+    if Path(model).exists():
+        raise BadInput(f"{model} is a file. Name the folder that holds it.")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) or model.endswith((".bin", ".safetensors")):
+        raise BadInput(f"{model} does not exist.")
+
+    huggingface_hub.logging.set_verbosity(huggingface_hub.logging.ERROR)
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(files)))
+    except Exception as error:  # Its HTTP library's errors come through too.
+        raise BadInput(
+            f"{model} is not a local folder, and could not be fetched from the Hugging Face hub: {gist(error)}. "
+            "Check the name and the network, or name a folder."
+        ) from None
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    for name in TOKENIZER_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
