@@ -1,0 +1,59 @@
+"""Input that is not a local file: a Hugging Face data set, streamed, or a small download."""
+
+import http.client
+import os
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import command
+from command import BadInput, gist
+from documents import Piece, Reading, file_pieces, record_pieces
+from tqdm import tqdm
+
+
+def download_pieces(url: str, how: Reading) -> Iterator[Piece]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "download"
+        try:
+            with urllib.request.urlopen(url, timeout=60) as response:
+                path.write_bytes(response.read())
+        except (OSError, http.client.HTTPException) as error:
+            raise BadInput(f"{url} could not be fetched: {gist(error)}. Name a local copy of it as INPUT.") from None
+        yield from file_pieces([path], how)
+
+
+def _open_dataset(name: str, config: str | None, split: str) -> tuple[Any, int | None]:
+    """The records, and their number if it is known."""
+    os.environ.setdefault("USE_TORCH", "0")  # Or it loads PyTorch, if that is installed, to no purpose.
+    with command.libraries():
+        import datasets  # Here, because it takes seconds to load.
+
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    if any((Path(name) / marker).is_file() for marker in ("state.json", "dataset_dict.json")):  # From save_to_disk.
+        saved = datasets.load_from_disk(name)
+        if isinstance(saved, dict) and split not in saved:
+            raise BadInput(f"--dataset {name} has no split {split}, only {', '.join(map(str, saved))}. Use --split.")
+        records = saved[split] if isinstance(saved, dict) else saved
+        return records, len(records)
+    records = datasets.load_dataset(name, config, split=split, streaming=True)
+    known = (records.info.splits or {}).get(split)
+    return records, known.num_examples if known else None
+
+
+def dataset_pieces(name: str, config: str | None, split: str, field: str) -> Iterator[Piece]:
+    number = 0
+    try:
+        records, total = _open_dataset(name, config, split)
+        with tqdm(records, total=total, unit=" documents", unit_scale=True, disable=None, leave=False) as progress:
+            for number, record in enumerate(progress, 1):
+                yield from record_pieces(f"{name}, row {number}", record, field)
+    except BadInput:
+        raise
+    except Exception as error:  # The library passes on the errors of every file format and HTTP client under it.
+        where = f" after row {number}" if number else ""
+        raise BadInput(f"--dataset {name} could not be read{where}: {gist(error)}.") from None

@@ -1,0 +1,131 @@
+"""From a file as people store it to its bytes, and from those to clean text. Formats are told apart by content."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+from typing import Any
+
+import pyarrow
+from command import BadInput, gist
+
+Stream = io.BufferedReader
+
+COMPRESSIONS: dict[bytes, Callable[[Stream], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda stream: pyarrow.CompressedInputStream(stream, "zstd"),
+}
+NOT_TEXT = {
+    rb".{257}ustar[\0 ]": "a tar archive. Unpack it, and name its files with a glob",
+    rb"%PDF-": "a PDF. Save it as plain text",
+    rb"\x88\xd8\x34\x01": "already a token file. Give it to train_gpt as --train-data",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` in its folder",
+}
+# Longest first: UTF-32's little-endian mark begins with UTF-16's.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+MOST_NESTING = 4
+
+# No valid text decodes to this. It stands in for bad bytes, so that we can say on which line they are.
+UNDECODABLE = "\ud800"
+codecs.register_error("stand_in", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Each decompressor has its own way to report damage."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException) as error:
+        raise BadInput(f"{name} is cut short or damaged: {gist(error)}. Make or fetch it again.") from None
+
+
+def _buffered(file: Any) -> Stream:
+    return io.BufferedReader(file, 1 << 16)
+
+
+def unpack(name: str, stream: Stream, depth: int = 0) -> Iterator[tuple[str, Stream]]:
+    """Yields a name and the plain bytes for the file, or for each file in it."""
+    if depth > MOST_NESTING:
+        raise BadInput(f"{name} is packed more than {MOST_NESTING} times over. Unpack it.")
+    with reading(name):
+        start = stream.peek(512)
+        for pattern, what in NOT_TEXT.items():
+            if re.match(pattern, start, re.DOTALL):
+                raise BadInput(f"{name} is {what}.")
+        decompress = next((opener for pattern, opener in COMPRESSIONS.items() if re.match(pattern, start)), None)
+        if decompress:
+            yield from unpack(name, _buffered(decompress(stream)), depth + 1)
+        elif start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            for member, inside in _zip_members(name, stream):
+                yield from unpack(member, inside, depth + 1)
+        else:
+            yield name, stream
+
+
+def _zip_members(name: str, stream: Stream) -> Iterator[tuple[str, Stream]]:
+    with zipfile.ZipFile(stream) as archive:
+        if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+            raise BadInput(f"{name} is an office document or an e-book. Save it as plain text.")
+        for member in sorted(archive.infolist(), key=lambda member: member.filename):
+            parts = PurePosixPath(member.filename).parts
+            if member.is_dir() or any(part.startswith(".") or part == "__MACOSX" for part in parts):
+                continue
+            try:
+                inside = archive.open(member.filename)
+            except RuntimeError as error:  # A password, or a rare method of compression.
+                raise BadInput(f"{name} cannot be read: {gist(error)}. Unpack it first.") from None
+            yield f"{name}/{member.filename}", _buffered(inside)
+
+
+class Text:
+    """Reads characters, without a byte-order mark and with \\n line ends, and counts the lines."""
+
+    def __init__(self, name: str, stream: Stream, encoding: str) -> None:
+        start = stream.peek(4)
+        self.name = name
+        self.line = 1  # Of the next character.
+        self._encoding = next((marked for mark, marked in MARKS.items() if start.startswith(mark)), encoding)
+        self._file = io.TextIOWrapper(stream, self._encoding, errors="stand_in", newline=None)
+
+    def read(self, most: int) -> str:
+        return self._checked(self._file.read, most)
+
+    def read_line(self, most: int) -> str:
+        return self._checked(self._file.readline, most)
+
+    def _checked(self, read: Callable[[int], str], most: int) -> str:
+        try:
+            text = read(most)
+        except UnicodeError as error:  # Such as --encoding utf-16, with no mark to give the byte order.
+            raise BadInput(f"{self.name} cannot be read as {self._encoding}: {gist(error)}.") from None
+        if "\0" in text:
+            raise BadInput(
+                f"{self._place_of(text, chr(0))} has zero bytes: it is a binary file, or UTF-16 without a "
+                "byte-order mark. For the latter, add --encoding utf-16-le."
+            )
+        if UNDECODABLE in text:
+            raise BadInput(
+                f"{self._place_of(text, UNDECODABLE)} is not {self._encoding.removesuffix('-sig').upper()} text. "
+                "Save it as UTF-8, or name its encoding, such as --encoding cp1252 for Windows'."
+            )
+        self.line += text.count("\n")
+        return text
+
+    def _place_of(self, text: str, character: str) -> str:
+        line = self.line + text.count("\n", 0, text.index(character))
+        return f"{self.name}, line {line}"
