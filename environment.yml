@@ -1,0 +1,16 @@
+# What scripts/setup.sh installs, for people without root:
+#   conda env create -f environment.yml && conda activate train_gpt && make
+name: train_gpt
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - cxx-compiler
+  - make
+  - mpich
+  - onednn=*=omp*
+  - cli11
+  - nlohmann_json
+  - xxhash
+  - gtest
+  - libboost-devel
