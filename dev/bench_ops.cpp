@@ -1,0 +1,116 @@
+// Each operation's time inside real training steps, beside its floor: the time that its arithmetic would take at
+// this device's measured matmul rate, or its least possible traffic at the measured copy rate, whichever is longer.
+// It takes train_gpt's flags: make bench-ops ARGS="-e d12 -b 64"
+#include <iostream>
+
+#include "src/cli/setup.h"
+#include "src/comm/job.h"
+
+namespace {
+
+struct Cost {
+  double flops = 0, bytes = 0, seconds = 0;
+};
+
+// A tensor that is both read and written is listed twice.
+double bytes_of(std::initializer_list<Tensor> tensors) {
+  double bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += tensor ? static_cast<double>(tensor.bytes()) : 0;
+  return bytes;
+}
+
+// One product of queries with keys, of which the mask leaves half.
+double score_flops(const AttentionShape& s) { return static_cast<double>(s.B * s.H * s.T * s.T * s.D); }
+
+Cost cost(const Embedding& o) { return {0, bytes_of({o.out, o.out})}; }
+Cost cost(const EmbeddingBackward& o) { return {0, bytes_of({o.d_out})}; }
+Cost cost(const LayerNorm& o) { return {0, bytes_of({o.out, o.sum, o.in, o.branch})}; }
+Cost cost(const LayerNormBackward& o) { return {0, bytes_of({o.d_x, o.d_x, o.d_out, o.x})}; }
+Cost cost(const Linear& o) { return {2.0 * o.out.size() * o.in.cols, bytes_of({o.out, o.gelu, o.in, o.weight})}; }
+Cost cost(const LinearBackward& o) { return {4.0 * o.d_out.size() * o.in.cols, bytes_of({o.d_in, o.d_weight, o.d_out, o.in, o.weight})}; }
+Cost cost(const Gelu& o) { return {0, bytes_of({o.out, o.in})}; }
+Cost cost(const GeluBackward& o) { return {0, bytes_of({o.gradient, o.gradient, o.in})}; }
+Cost cost(const Attention& o) { return {2 * score_flops(o.shape), bytes_of({o.out, o.qkv})}; }
+Cost cost(const AttentionBackward& o) { return {5 * score_flops(o.shape), bytes_of({o.d_qkv, o.d_out, o.out, o.qkv})}; }
+Cost cost(const CrossEntropy& o) { return {0, bytes_of({o.logits, o.logits})}; }
+Cost cost(const AddGradients& o) { return {0, bytes_of({o.sum, o.from_zero ? Tensor{} : o.sum, o.parts})}; }
+Cost cost(const SumSquares& o) { return {0, bytes_of({o.values})}; }
+Cost cost(const ClipScale&) { return {0, sizeof(Totals)}; }
+Cost cost(const AdamW& o) { return {0, bytes_of({o.weights, o.gradient}) + 2 * bytes_of({o.mean, o.variance}) + (o.master ? 2 * bytes_of({o.master}) : bytes_of({o.weights}))}; }
+
+// Runs one operation at a time, so that the two streams do not slow each other.
+struct Meter : Timeline {
+  using Timeline::Timeline;
+  std::map<std::string, Cost> costs;
+
+  void run(const Op& op, Stream stream) override {
+    synchronize(stream == Stream::comm ? Stream::compute : Stream::comm);
+    Timeline::run(op, stream);
+    const Cost more = std::visit([](const auto& arguments) { return cost(arguments); }, op);
+    costs[name_of(op)].flops += more.flops;
+    costs[name_of(op)].bytes += more.bytes;
+  }
+};
+
+double best_seconds(Device& device, const std::function<void()>& work) {
+  const Event start = device.create_event(true), end = device.create_event(true);
+  double best = INFINITY;
+  for (int repeat = 0; repeat < 5; ++repeat) {
+    device.record(start, Stream::compute);
+    work();
+    device.record(end, Stream::compute);
+    device.synchronize(Stream::compute);
+    best = std::min(best, device.seconds_between(start, end));
+  }
+  return best;
+}
+
+Cost peak_rates(Device& device, Type type) {
+  const i64 side = device.is_host() ? 1024 : 8192, half = i64{256} << 20;
+  const Allocation memory = device.allocate(2 * half + 4 * side * side);
+  const Tensor all{memory.get(), type, 1, 2 * half / size_of(type)};
+  device.fill(all, 0x3c);
+  const Linear product{.out = all.view(all.size(), side, side), .in = all.view(0, side, side), .weight = all.view(side * side, side, side)};
+  return {cost(product).flops / best_seconds(device, [&] { device.run(product); }),
+          2.0 * half / best_seconds(device, [&] { device.copy(all.slice(all.size() / 2, 0).data, all.data, half, Stream::compute); })};
+}
+
+void benchmark(Job& job, int argc, char** argv) {
+  CommandLine line;
+  job.world.agree([&] { line = parse_command_line(argc, argv); });
+  if (line.settings.threads == unset) line.settings.threads = 1;  // Like the copy that sets the floor.
+  const Setup setup(job.world, line);
+  Backend backend(job.world, setup.settings, setup.placement);
+  Meter meter(backend.device());
+  Trainer trainer(meter, backend.comm(), setup.settings);
+  setup.load_start(trainer);
+  const Loader data(setup.train_data, setup.settings, true);
+
+  constexpr int steps = 2;
+  trainer.step(1, data);
+  meter.costs.clear();
+  for (i64 step = 2; step < 2 + steps; ++step) {
+    meter.begin_step(true);
+    trainer.step(step, data);
+    meter.end_step();
+  }
+  for (const Timeline::Span& span : meter.spans()) meter.costs[span.name].seconds += span.seconds;
+  meter.costs.erase("waiting");
+
+  const Cost peak = peak_rates(backend.device(), setup.settings.weight_type());
+  const std::string device = backend.describe(setup.settings);
+  if (!job.world.is_leader()) return;
+  std::cout << device << "\nmatmul " << fixed(peak.flops / 1e9, 0) << " GFLOP/s, copy " << fixed(peak.bytes / 1e9, 1) << " GB/s\n\n"
+            << "operation             ms a step   floor, ms   floor/time\n";
+  for (const auto& [name, spent] : meter.costs) {
+    const double floor = std::max(spent.flops / peak.flops, spent.bytes / peak.bytes);
+    std::cout << std::left << std::setw(20) << name << std::right << std::setw(11) << fixed(1e3 * spent.seconds / steps, 2) << std::setw(12)
+              << fixed(1e3 * floor / steps, 2) << std::setw(12) << fixed(100 * floor / spent.seconds, 0) << "%\n";
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return run_job("bench_ops", [&](Job& job) { benchmark(job, argc, argv); });
+}

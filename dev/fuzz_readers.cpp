@@ -1,0 +1,115 @@
+// libFuzzer's entry to every reader of users' files. An input's first byte picks the file that the rest replaces,
+// in a folder that is otherwise sound. A reader may succeed or throw an Error; anything else is a finding, and
+// becomes a case in dev/tests/unit. The first run fills the corpus with the sound files.
+#include <unistd.h>
+
+#include <fstream>
+
+#include "src/data/corpus.h"
+#include "src/data/vocabulary.h"
+#include "src/parameters.h"
+#include "src/store/checkpoint.h"
+#include "src/store/hugging_face.h"
+#include "src/store/json.h"
+
+namespace {
+
+struct Target {
+  const char* file;
+  void (*read)(const fs::path& folder);
+  std::string sound = {};
+};
+
+void read_all(const ModelShape& shape, const Source& source) {
+  for (const Unit& unit : gpt2_layout(shape, 1).units) {
+    for (const Piece& piece : unit.pieces({0, std::min<i64>(unit.size, 1 << 16)})) {
+      std::vector<float> values(piece.count);
+      source(piece, values);
+    }
+  }
+}
+
+// The checksums are left out or made right: they would stop every mutation at the door.
+void read_checkpoint(const fs::path& folder) {
+  std::string text = read_file(folder / "manifest.json", most_json_bytes);
+  format_version_of(text);
+  use_json("manifest.json", text, [&](Json json) {
+    json.erase("checksum");
+    json["checksum"] = checksum(to_text(json));
+    text = to_text(json);
+  });
+  const Checkpoint checkpoint{folder, parse_manifest("manifest.json", text)};
+  for (const auto& saved : saved_states) read_all(checkpoint.manifest.settings.shape, checkpoint_source(checkpoint, saved.first));
+}
+
+void read_pretrained(const fs::path& folder) { read_all(inspect_pretrained(folder).shape, pretrained_source(folder)); }
+
+void read_data(const fs::path& folder) {
+  const Corpus corpus("--train-data", folder / "data");
+  corpus.fingerprint();
+  corpus.check(200);
+}
+
+void read_vocabulary(const fs::path& folder) {
+  Settings settings;
+  settings.shape.vocab = 300;
+  settings.tokenizer = folder;
+  Vocabulary(settings).decode({0, 1, 2, 299});
+}
+
+struct Bench {
+  const fs::path folder = fs::temp_directory_path() / cat("train_gpt_fuzz_", getpid());
+  std::vector<Target> targets = {{"manifest.json", read_checkpoint}, {"rank_00001.safetensors", read_checkpoint}, {"config.json", read_pretrained},
+                                 {"model.safetensors", read_pretrained}, {"data", read_data}, {"vocab.json", read_vocabulary}};
+
+  void put(const char* name, std::string_view bytes) const { File(folder / name, File::Mode::replace).write(bytes); }
+
+  Bench() {
+    fs::copy("dev/tests/data/format_1/checkpoints/step_00000003", folder);
+    put("config.json", R"({"model_type":"gpt2","n_layer":1,"n_head":1,"n_embd":2,"n_positions":3,"vocab_size":5})");
+    put("vocab.json", R"({"Ġa":0,"<|endoftext|>":2})");
+    const int header[257] = {20240520, 1, 2};
+    put("data", {reinterpret_cast<const char*>(header), sizeof header});
+    std::vector<std::pair<std::string, Shape>> tensors;
+    const Layout layout = gpt2_layout({1, 1, 2, 3, 5}, 1);
+    for (const Unit& unit : layout.units) {
+      for (const Parameter& parameter : unit.parameters) tensors.emplace_back(parameter.name, stored_shape(parameter));
+    }
+    SafetensorsWriter(folder / "model.safetensors", tensors).append(std::vector<float>(layout.parameter_count));
+
+    for (Target& target : targets) {
+      target.sound = read_file(folder / target.file, most_json_bytes);
+      target.read(folder);
+    }
+  }
+  ~Bench() { fs::remove_all(folder); }
+};
+
+const Bench& bench() {
+  static const Bench the_bench;
+  return the_bench;
+}
+
+}  // namespace
+
+// The corpus folder is the last argument.
+extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
+  const fs::path corpus = (*argv)[*argc - 1];
+  for (size_t i = 0; fs::is_directory(corpus) && i < bench().targets.size(); ++i) {
+    std::ofstream(corpus / bench().targets[i].file) << static_cast<char>(i) << bench().targets[i].sound;
+  }
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t size) {
+  if (size == 0) return 0;
+  const Target& target = bench().targets[static_cast<unsigned char>(bytes[0]) % bench().targets.size()];
+  bench().put(target.file, {bytes + 1, size - 1});
+  try {
+    target.read(bench().folder);
+  } catch (const Error& error) {
+    if (!*error.what()) std::abort();  // An empty message would pass for success between ranks.
+  }
+  bench().put(target.file, target.sound);
+  return 0;
+}

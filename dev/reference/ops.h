@@ -1,0 +1,127 @@
+// The forward operations in float64, written as plainly as possible. Tests take their derivatives by finite
+// differences, so no backward formula is shared with the code under test.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/ops.h"
+
+namespace reference {
+
+using Values = std::vector<double>;
+
+inline Values add(Values a, const Values& b) {
+  for (size_t i = 0; i < a.size(); ++i) a[i] += b[i];
+  return a;
+}
+
+inline Values embedding(const std::vector<int>& tokens, const Values& token_table, const Values& position_table, i64 T,
+                        i64 C) {
+  Values out;
+  for (i64 row = 0; row < std::ssize(tokens); ++row) {
+    for (i64 c = 0; c < C; ++c) out.push_back(token_table[tokens[row] * C + c] + position_table[row % T * C + c]);
+  }
+  return out;
+}
+
+inline Values layernorm(Values x, const Values& weight, const Values& bias) {
+  const i64 C = std::ssize(weight);
+  for (double* row = x.data(); row < x.data() + x.size(); row += C) {
+    double mean = 0, variance = 0;
+    for (i64 c = 0; c < C; ++c) mean += row[c] / C;
+    for (i64 c = 0; c < C; ++c) variance += (row[c] - mean) * (row[c] - mean) / C;
+    for (i64 c = 0; c < C; ++c) row[c] = (row[c] - mean) / std::sqrt(variance + 1e-5) * weight[c] + bias[c];
+  }
+  return x;
+}
+
+// An empty bias is none.
+inline Values linear(const Values& in, const Values& weight, const Values& bias, i64 inputs) {
+  const i64 rows = std::ssize(in) / inputs, outputs = std::ssize(weight) / inputs;
+  Values out(rows * outputs);
+  for (i64 row = 0; row < rows; ++row) {
+    for (i64 o = 0; o < outputs; ++o) {
+      double sum = bias.empty() ? 0 : bias[o];
+      for (i64 i = 0; i < inputs; ++i) sum += in[row * inputs + i] * weight[o * inputs + i];
+      out[row * outputs + o] = sum;
+    }
+  }
+  return out;
+}
+
+inline Values gelu(Values values) {
+  for (double& x : values) x = 0.5 * x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+  return values;
+}
+
+inline double log_sum_exp(const double* values, i64 count) {
+  const double largest = *std::max_element(values, values + count);
+  double sum = 0;
+  for (i64 i = 0; i < count; ++i) sum += std::exp(values[i] - largest);
+  return largest + std::log(sum);
+}
+
+inline Values attention(const Values& qkv, const AttentionShape& s, Values* log_sums = nullptr) {
+  const i64 C = s.H * s.D;
+  Values out(s.B * s.T * C), scores(s.T);
+  for (i64 b = 0; b < s.B; ++b) {
+    for (i64 h = 0; h < s.H; ++h) {
+      const auto part = [&](i64 which, i64 t) { return &qkv[(b * s.T + t) * 3 * C + which * C + h * s.D]; };
+      for (i64 t = 0; t < s.T; ++t) {
+        for (i64 u = 0; u <= t; ++u) {
+          scores[u] = 0;
+          for (i64 d = 0; d < s.D; ++d) scores[u] += part(0, t)[d] * part(1, u)[d];
+          scores[u] /= std::sqrt(s.D);
+        }
+        const double log_sum = log_sum_exp(scores.data(), t + 1);
+        if (log_sums) log_sums->push_back(log_sum);
+        for (i64 u = 0; u <= t; ++u) {
+          const double weight = std::exp(scores[u] - log_sum);
+          for (i64 d = 0; d < s.D; ++d) out[(b * s.T + t) * C + h * s.D + d] += weight * part(2, u)[d];
+        }
+      }
+    }
+  }
+  return out;
+}
+
+// Summed over the rows.
+inline double cross_entropy(const Values& logits, const std::vector<int>& targets, i64 vocab) {
+  const i64 stride = std::ssize(logits) / std::ssize(targets);
+  double sum = 0;
+  for (i64 row = 0; row < std::ssize(targets); ++row)
+    sum += log_sum_exp(&logits[row * stride], vocab) - logits[row * stride + targets[row]];
+  return sum;
+}
+
+// The derivative of f() with respect to x, which f must read.
+template <class Function>
+double slope(double& x, const Function& f) {
+  constexpr double step = 1e-5;
+  const double at = x;
+  x = at + step;
+  const double above = f();
+  x = at - step;
+  const double below = f();
+  x = at;
+  return (above - below) / (2 * step);
+}
+
+// The largest error, each taken relative to its own value plus the typical value. NaN counts as infinite.
+template <class Actual>
+double error(const Actual& actual, const Values& expected) {
+  if (actual.size() != expected.size()) return INFINITY;
+  double squares = 0, worst = 0;
+  for (const double value : expected) squares += value * value;
+  const double typical = std::sqrt(squares / std::ssize(expected));
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (actual[i] == expected[i]) continue;
+    const double relative = std::abs(actual[i] - expected[i]) / (std::abs(expected[i]) + typical);
+    worst = std::isnan(relative) ? INFINITY : std::max(worst, relative);
+  }
+  return worst;
+}
+
+}  // namespace reference

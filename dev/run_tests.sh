@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Starts the test programs that make has built, shows the output of those that fail, and adds up the results.
+# Usage, through make: dev/run_tests.sh cpu|emulated|cudnn|no-emulator...
+set -uo pipefail
+
+tests=$(cd "$BUILD/tests" && pwd)
+read -ra launch <<< "$LAUNCH"
+BUILT_TRAIN_GPT=$(cd "$BIN" && pwd)/train_gpt
+export LAUNCH BUILT_TRAIN_GPT FAULTS=$tests/faults.so
+log=$tests/last.log
+passed=0 failed=0
+
+# check NAME COMMAND...
+check() {
+  local name=$1 start=$SECONDS count
+  shift
+  if "$@" > "$log" 2>&1 < /dev/null; then
+    count=$(sed -nE 's/^(\[  PASSED  \] ([0-9]+) test.*|([0-9]+) passed, 0 failed)$/\2\3/p' "$log" | sed -n 1p)
+    passed=$((passed + ${count:-1}))
+    printf 'ok      %-66s %3s in %3s s\n' "$name" "${count:-1}" $((SECONDS - start))
+  else
+    failed=$((failed + 1))
+    cat "$log"
+    echo "FAILED  $name"
+  fi
+}
+
+on() { "${launch[@]}" -np "$@"; }
+refused() { grep -q "$1" <<< "$("${@:2}" 2>&1 && echo "but it succeeded" >&2)"; }
+
+cpu() {
+  check "test_gpt on 8 ranks" on 8 "$BIN/test_gpt"
+  check "operations, data, plans and readers" "$tests/unit_test" --gtest_filter='-cuda/*'
+  for ranks in 3 8; do check "engine on $ranks ranks" on $ranks "$tests/engine_test" --gtest_filter='Engine.*'; done
+  check "the same bits on 1 to 9 ranks" on 9 "$tests/engine_test" --gtest_filter='SameBits.*'
+  # UCX's memory hooks crash under ThreadSanitizer, which also needs addresses that are not randomised.
+  UCX_MEM_EVENTS=no TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0" check "engine under ThreadSanitizer" \
+    on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter='Engine.*Bit*:Engine.NativeTraining*'
+  for suite in 'Training.*:Memory.*' 'BadInput.*' 'Resume.*:Damage.*' 'Fault.*'; do
+    TRAIN_GPT=$tests/train_gpt check "processes: ${suite//.\*/}" "$tests/process_test" --gtest_filter="$suite"
+  done
+}
+
+emulated() {
+  local emulated=$tests/emulated
+  local -x TEST_DEVICE=cuda EMULATOR_GPUS=3
+  EMULATOR_GPUS=1 check "emulator: itself" "$emulated/emulator_test"
+  check "emulator: its NCCL" on 2 "$emulated/nccl_test"
+  for difference in operation count type direction; do
+    check "emulator: ranks that disagree on $difference" refused "emulator: ranks disagree" on 2 "$emulated/nccl_test" --disagree $difference
+  done
+  # The seed picks the stream that runs first: compute, communication, or either at random.
+  for seed in 0 1 2; do
+    local -x EMULATOR_SEED=$seed
+    check "emulated: operations, seed $seed" "$emulated/ops_test"
+    check "emulated: engine with $((3 - seed)) GPUs, seed $seed" on $((3 - seed)) "$emulated/engine_test" --gtest_filter='Engine.*'
+  done
+  EMULATOR_GPUS=1 check "emulated: engine with 2 ranks on 1 GPU" on 2 "$emulated/engine_test" --gtest_filter='Engine.*Bit*:Engine.NativeTraining*'
+  check "emulated: launches at real sizes" on 2 "$emulated/engine_test" --gtest_filter='RealSizes.*'
+  check "emulated: test_gpt" on 2 "$emulated/test_gpt" --device cuda
+  TRAIN_GPT=$emulated/train_gpt check "emulated: processes" "$tests/process_test" --gtest_filter='Emulated.*'
+}
+
+for suite in "$@"; do
+  case $suite in
+    cpu) cpu ;;
+    emulated) emulated ;;
+    cudnn) LD_LIBRARY_PATH=$tests/driver:${LD_LIBRARY_PATH:-} check "cuDNN builds our graphs for a described H100" "$tests/cudnn_test" ;;
+    no-emulator) echo "skipped the CUDA backend: its emulator needs a build with the headers of CUDA and NCCL" ;;
+  esac
+done
+echo "$passed passed, $failed failed"
+((failed == 0))

@@ -1,0 +1,153 @@
+// The model's operations, forward and backward, against float64, at sizes that nothing divides and at sizes
+// that take the 16-byte paths.
+#include "dev/tests/op_harness.h"
+
+using Sizes = std::vector<std::array<i64, 3>>;
+
+TEST_P(OpTest, Embedding) {
+  for (const auto& size : Sizes{{1, 1, 1}, {3, 7, 13}, {11, 9, 264}, {2, 37, 301}}) {
+    const i64 B = size[0], T = size[1], C = size[2], V = 23;
+    SCOPED_TRACE(cat(B, " ", T, " ", C));
+    const std::vector<int> tokens = random_tokens(B * T, V);
+    std::vector<int> order(B * T);
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return tokens[a] < tokens[b]; });
+    Buffer table = input(V, C), positions = input(T + 2, C);
+    const Buffer out = output(B * T, C), d_out = input(B * T, C), d_table = input(V, C), d_positions = input(T + 2, C);
+
+    device->run(Embedding{out, integers(tokens, B), table, positions});
+    device->run(EmbeddingBackward{d_table, d_positions, d_out, integers(tokens, B), integers(order, B)});
+    const auto forward = [&] { return reference::embedding(tokens, table.given, positions.given, T, C); };
+    EXPECT_TRUE(matches(out, forward()));
+    EXPECT_TRUE(is_gradient(d_table, table.given, d_out.given, forward));
+    EXPECT_TRUE(is_gradient(d_positions, positions.given, d_out.given, forward));
+  }
+}
+
+TEST_P(OpTest, LayerNorm) {
+  for (const auto& size : Sizes{{1, 3, 0}, {13, 21, 1}, {67, 264, 0}, {131, 301, 1}, {9, 1600, 1}}) {
+    const i64 M = size[0], C = size[1];
+    SCOPED_TRACE(cat(M, " ", C));
+    Buffer weight = input(1, C, 0.3, 1), bias = input(1, C);
+    const Buffer in = input(M, C, 1, 3), out = output(M, C), stats = output(M, 2, Type::f32);
+    const Buffer branch = size[2] ? input(M, C) : Buffer{}, sum = size[2] ? output(M, C) : Buffer{};
+    const Buffer d_out = input(M, C), d_x = input(M, C), d_weight = input(1, C), d_bias = input(1, C);
+
+    device->run(LayerNorm{out, stats, sum, in, branch, weight, bias});
+    device->run(LayerNormBackward{d_x, d_weight, d_bias, d_out, sum ? sum : in, stats, weight});
+    Values x = read(sum ? sum : in);
+    const auto forward = [&] { return reference::layernorm(x, weight.given, bias.given); };
+    EXPECT_TRUE(!sum || matches(sum, reference::add(in.given, branch.given)));
+    EXPECT_TRUE(matches(out, forward()));
+    EXPECT_TRUE(is_gradient(d_x, x, d_out.given, forward));
+    EXPECT_TRUE(is_gradient(d_weight, weight.given, d_out.given, forward));
+    EXPECT_TRUE(is_gradient(d_bias, bias.given, d_out.given, forward));
+  }
+}
+
+TEST_P(OpTest, Linear) {
+  for (const auto& size : Sizes{{1, 1, 1}, {7, 13, 19}, {24, 16, 32}, {531, 11, 7}, {5, 523, 9}, {3, 5, 1037}}) {
+    const i64 M = size[0], inputs = size[1], outputs = size[2];
+    for (const bool has_bias : {false, true}) {
+      SCOPED_TRACE(cat(M, " ", inputs, " ", outputs, " ", has_bias));
+      Buffer in = input(M, inputs), weight = input(outputs, inputs, 1 / std::sqrt(inputs)),
+             bias = has_bias ? input(1, outputs) : Buffer{};
+      const Buffer out = output(M, outputs), gelu = has_bias ? output(M, outputs) : Buffer{}, d_out = input(M, outputs);
+      const Buffer d_in = output(M, inputs), d_weight = input(outputs, inputs),
+                   d_bias = has_bias ? input(1, outputs) : Buffer{};
+
+      device->run(Linear{out, gelu, in, weight, bias});
+      device->run(LinearBackward{d_in, d_weight, d_bias, d_out, in, weight});
+      const auto forward = [&] { return reference::linear(in.given, weight.given, bias.given, inputs); };
+      EXPECT_TRUE(matches(out, forward()));
+      EXPECT_TRUE(!gelu || matches(gelu, reference::gelu(forward()), 3));  // It may start from the rounded `out`.
+      EXPECT_TRUE(is_gradient(d_in, in.given, d_out.given, forward));
+      EXPECT_TRUE(is_gradient(d_weight, weight.given, d_out.given, forward));
+      EXPECT_TRUE(!d_bias || is_gradient(d_bias, bias.given, d_out.given, forward));
+    }
+  }
+}
+
+// As when sampling, where one row of the activations meets the head.
+TEST_P(OpTest, LinearOnAnUnalignedRow) {
+  const Buffer in = input(3, 13), weight = input(128, 13), out = output(1, 128);
+  device->run(Linear{.out = out, .in = in.row_range(1, 1), .weight = weight});
+  EXPECT_TRUE(matches(out, reference::linear({&in.given[13], &in.given[26]}, weight.given, {}, 13)));
+}
+
+TEST_P(OpTest, Gelu) {
+  for (const i64 size : {11, 1999, 40003}) {
+    Values values = random_values(size, 3);
+    std::copy_n(Values{0, -12, 12, -90, 90}.begin(), 5, values.begin());
+    Buffer in = holding(values, 1, type), gradient = input(1, size);
+    const Buffer out = output(1, size);
+    device->run(Gelu{out, in});
+    device->run(GeluBackward{gradient, in});
+    const Values d_out = std::exchange(gradient.given, {});
+    EXPECT_TRUE(matches(out, reference::gelu(in.given)));
+    EXPECT_TRUE(is_gradient(gradient, in.given, d_out, [&] { return reference::gelu(in.given); }));
+  }
+}
+
+TEST_P(OpTest, Attention) {
+  for (const AttentionShape& shape : std::vector<AttentionShape>{
+           {1, 1, 1, 1}, {2, 7, 3, 5}, {1, 67, 1, 3}, {2, 131, 2, 8}, {1, 70, 2, 64}, {1, 65, 1, 133}}) {
+    SCOPED_TRACE(cat(shape.B, " ", shape.T, " ", shape.H, " ", shape.D));
+    const i64 M = shape.B * shape.T, C = shape.H * shape.D;
+    Buffer qkv = input(M, 3 * C);
+    const Buffer out = output(M, C), log_sums = output(shape.B * shape.H, shape.T, Type::f32), d_out = input(M, C),
+                 d_qkv = output(M, 3 * C);
+
+    device->run(Attention{out, log_sums, qkv, shape});
+    device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
+    Values expected_log_sums;
+    // cuDNN rounds the softmax to bf16 before it multiplies, and backward starts from the rounded `out`.
+    EXPECT_TRUE(matches(out, reference::attention(qkv.given, shape, &expected_log_sums), 4));
+    EXPECT_TRUE(matches(log_sums, expected_log_sums));
+    EXPECT_TRUE(is_gradient(
+        d_qkv, qkv.given, d_out.given, [&] { return reference::attention(qkv.given, shape); }, 8));
+  }
+}
+
+TEST_P(OpTest, AttentionSurvivesHugeScores) {
+  const AttentionShape shape{1, 70, 1, 4};
+  const Buffer qkv = input(70, 12, 30), out = output(70, 4), log_sums = output(1, 70, Type::f32);
+  device->run(Attention{out, log_sums, qkv, shape});
+  // A score of 3000 has an fp32 rounding error of 2e-4, and exp turns that into a relative one.
+  EXPECT_TRUE(within(read(out), reference::attention(qkv.given, shape), type == Type::bf16 ? 1.0 / 256 : 1e-3));
+}
+
+TEST_P(OpTest, CrossEntropy) {
+  for (const auto& size : Sizes{{1, 1, 128}, {5, 11, 128}, {3, 256, 256}, {7, 3001, 3072}, {2, 50257, 50304}}) {
+    const i64 rows = size[0], vocab = size[1], padded = size[2];
+    SCOPED_TRACE(cat(rows, " ", vocab));
+    std::vector<int> targets = random_tokens(rows, vocab);
+    targets.back() = static_cast<int>(vocab - 1);
+    Values values = random_values(rows * padded, 3, 100), expected(rows * padded);
+    for (i64 i = 0; i < rows * padded; ++i) values[i] = i % padded < vocab ? values[i] : 1000;  // Must be ignored.
+    for (i64 row = 0; row < rows; ++row) {
+      const double log_sum = reference::log_sum_exp(&values[row * padded], vocab);
+      for (i64 v = 0; v < vocab; ++v)
+        expected[row * padded + v] = 0.25 * (std::exp(values[row * padded + v] - log_sum) - (v == targets[row]));
+    }
+
+    const Buffer logits = holding(values, rows, type);
+    ExactSum* loss = on_device(ExactSum{});
+    device->run(CrossEntropy{logits, loss, integers(targets, 1), vocab, 0});
+    EXPECT_EQ(read(logits), values);
+    EXPECT_TRUE(within({from_device(loss).value()}, {reference::cross_entropy(values, targets, vocab)}, 1e-6));
+    device->run(CrossEntropy{logits, nullptr, integers(targets, 1), vocab, 0.25});
+    EXPECT_TRUE(matches(logits, expected));
+  }
+}
+
+TEST_P(OpTest, CrossEntropyReportsNaN) {
+  Values values = random_values(128);
+  values[77] = NAN;
+  ExactSum* loss = on_device(ExactSum{});
+  device->run(CrossEntropy{holding(values, 1, type), loss, integers({3}, 1), 100, 1});
+  EXPECT_FALSE(from_device(loss).finite());
+}
+
+INSTANTIATE_TEST_SUITE_P(cpu, OpTest, testing::Values(OpCase{false, Type::f32}, OpCase{false, Type::bf16}));
+INSTANTIATE_TEST_SUITE_P(cuda, OpTest, testing::Values(OpCase{true, Type::f32}, OpCase{true, Type::bf16}));

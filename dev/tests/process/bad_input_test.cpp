@@ -1,0 +1,104 @@
+// A bad flag or file gets one message that names it, and status 2, on any number of ranks.
+#include "dev/tests/process/process.h"
+#include "src/cli/flags.h"
+#include "src/data/text.h"
+
+namespace {
+
+using BadInput = ProcessTest;
+
+TEST_F(BadInput, FlagsAndFiles) {
+  put(folder / "empty.txt", "");
+  put(folder / "wide.bin", token_file(std::vector<std::uint16_t>(500, 60000)));
+  put(folder / "other/file", "");
+  const std::pair<const char*, const char*> cases[] = {
+      {"--stpes 5", "no flag --stpes"},
+      {"--steps", "--steps needs a value"},
+      {"--out --resume", "--out needs a value"},
+      {"--steps=5x", "--steps must be a whole number"},
+      {"--steps -2", "--steps must be"},
+      {"--lr nan", "--lr must be a finite number"},
+      {"--beta2 1", "--beta2"},
+      {"-z 4", "--stage must be a whole number from 0 to 3"},
+      {"--precision fp16", "fp32|bf16|bf16-lean"},
+      {"--memory-limit 80G0", "80GB"},
+      {"--batch-tokens 5000", "Use 4608 or 5120"},
+      {"--width 130", "Use --width 128 or 132"},
+      {"--seq-len 129", "context of 128"},
+      {"--ranks 4", "--plan"},
+      {"--resume", "--resume needs --out"},
+      {"-nk 3", "docs/llmc.md"},
+      {"-i text.txt empty.txt", "put the glob in quotes"},
+      {"-i missing.txt", "--train-data missing.txt matches no file"},
+      {"-i other", "is a folder"},
+      {"-i empty.txt", "has 0 tokens"},
+      {"-i wide.bin", "wide.bin has token 60000"},
+      {"-j wide.bin", "of one kind"},
+      {"-i text.txt --vocab 100", "vocabulary has only 100"},
+      {"-i wide.bin --vocab 60001 --prompt hello", "--prompt needs a byte-level model"},
+      {"-e d13", "neither a folder nor a size"},
+      {"-e other", "neither a config.json nor a checkpoint"},
+      {"-o text.txt/run", "--out: cannot create"},
+      {"--export text.txt", "--export: cannot create"},
+      {"--trace missing/trace.json", "--trace: cannot write"},
+      {"-e gpt3:c12288", "each rank needs"},
+      {"--memory-limit 1MB", "each rank needs"},
+  };
+  for (const auto& [flags, message] : cases) EXPECT_TRUE(has(refusal(2, flags), message));
+  EXPECT_TRUE(listing("runs").empty());
+}
+
+TEST_F(BadInput, CudaWithoutAGpu) {
+  const Outcome outcome = shell(cat("CUDA_VISIBLE_DEVICES= ", variable("LAUNCH"), " -np 3 ",
+                                    shell_word(variable("BUILT_TRAIN_GPT")), " --device cuda"));
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_EQ(occurrences(outcome.err, "--device cuda needs a GPU"), 1) << outcome.err;
+}
+
+TEST_F(BadInput, AnotherMpisLauncher) {
+  // What that launcher would tell its first process. Slurm's variables mean the same to every MPI.
+  const Outcome outcome = shell(cat("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 ", shell_word(variable("TRAIN_GPT"))));
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_TRUE(has(outcome.err, "started 4 processes, but they cannot see each other"));
+}
+
+TEST_F(BadInput, RanksThatDifferAreNamed) {
+  put(folder / "elsewhere/text.txt", get(folder / "text.txt") + "more");
+  fs::copy_file(variable("TRAIN_GPT"), folder / "rebuilt");
+  std::ofstream(folder / "rebuilt", std::ios::app) << "more";
+  const std::pair<std::string, const char*> cases[] = {
+      {"EXTRA='--seed 1'", "--seed differs from rank 0's"},
+      {"EXTRA='--steps many'", "--steps must be"},
+      {"cd elsewhere", "fingerprint of --train-data"},
+      {"EXTRA='-i ../text.txt'; cd elsewhere", "is not the folder that rank 0 sees"},
+      {"exec ./rebuilt " + small + "-o run", "the build of train_gpt differs"},
+  };
+  for (const auto& [on_rank_2, message] : cases) {
+    const std::string error = refusal(3, small + "-o run $EXTRA", 2, "if [ $RANK = 2 ]; then " + on_rank_2 + "; fi");
+    EXPECT_TRUE(has(error, message));
+    EXPECT_TRUE(has(error, "on rank 2"));
+  }
+}
+
+TEST_F(BadInput, HelpAndVersionArePrintedOnce) {
+  EXPECT_EQ(succeed(3, "--version"), cat("train_gpt ", train_gpt_version, "\n"));
+  const std::string help = succeed(3, "--help");
+  EXPECT_EQ(occurrences(help, "Usage:"), 1);
+  // Scripts depend on these. The list may only grow.
+  std::istringstream released(
+      "-e,--model --layers --heads --width --context --vocab --seed -i,--train-data -j,--val-data -t,--seq-len "
+      "-b,--micro-batch -d,--batch-tokens --no-shuffle --overfit -x,--steps -l,--lr -u,--warmup -k,--schedule "
+      "-q,--final-lr-fraction -c,--weight-decay --beta1 --beta2 --clip -z,--stage --reduce --recompute --device "
+      "--precision --attention --threads --timeout --memory-limit --plan --ranks --json -o,--out -n,--checkpoint-every "
+      "--keep --resume --stop-after --export -v,--val-every --val-batches -g,--generate -s,--sample-every "
+      "--temperature --prompt --trace");
+  Settings settings;
+  std::string known;
+  for (const Flag& flag : flags_of(settings)) {
+    known += cat(" ", flag.letter.empty() ? "" : "-" + flag.letter + ",", "--", flag.name, " ");
+    EXPECT_TRUE(has(help, "--" + flag.name + " "));
+  }
+  for (std::string flag; released >> flag;) EXPECT_TRUE(has(known, " " + flag + " "));
+}
+
+}  // namespace

@@ -1,0 +1,120 @@
+// What goes wrong during a run: signals, dead and frozen ranks, full disks, bad data, numbers that are not finite.
+#include <csignal>
+
+#include "dev/tests/process/process.h"
+
+namespace {
+
+using Fault = ProcessTest;
+const std::string endless = small + "-x 1000000 -n 1000000 -v 0 ";
+
+TEST_F(Fault, ASignalAtOneRankSavesAndStopsAll) {
+  i64 step = 0;
+  for (const auto& [rank, number] : {std::pair{0, SIGINT}, {2, SIGTERM}, {1, SIGUSR1}}) {
+    start(3, endless + "-o run --resume -z 2");
+    ASSERT_TRUE(wait_for_step("run", step + 1));
+    kill(pid_of(rank), number);
+    const Outcome outcome = finish();
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_TRUE(has(outcome.out, "--out run --resume --stage 2"));
+    step = events("run", "end").at(0)["step"];
+    EXPECT_EQ(std::stoi(listing("run/checkpoints").back().substr(5)), step);
+  }
+  succeed(1, cat(endless, "-o straight --stop-after ", step));
+  EXPECT_EQ(results("run"), results("straight"));
+}
+
+TEST_F(Fault, SIGUSR1ThroughTheLauncher) {
+  start(2, endless + "-o run");
+  ASSERT_TRUE(wait_for_step("run", 1));
+  kill(launcher(), SIGUSR1);
+  EXPECT_EQ(finish().status, 0);
+  EXPECT_EQ(listing("run/checkpoints").size(), 1U);
+}
+
+TEST_F(Fault, ADeadRankEndsTheJob) {
+  start(3, endless + "-o run");
+  ASSERT_TRUE(wait_for_step("run", 1));
+  kill(pid_of(1), SIGKILL);
+  EXPECT_NE(finish().status, 0);
+}
+
+TEST_F(Fault, AFrozenRankEndsTheJobAfterTheTimeout) {
+  start(2, endless + "-o run --timeout 3");
+  ASSERT_TRUE(wait_for_step("run", 1));
+  kill(pid_of(1), SIGSTOP);
+  const Outcome outcome = finish();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(has(outcome.err, "waited more than 3 s (--timeout) at step "));
+  EXPECT_TRUE(has(outcome.err, "all-"));
+}
+
+std::string full_disk(const std::string& path_part) {
+  return "[ $RANK = 1 ] && export LD_PRELOAD=$FAULTS FAULT_FULL=" + path_part;
+}
+
+TEST_F(Fault, AFailedSaveIsReportedOnceAndTriedAgain) {
+  const Outcome outcome = run(3, small + "-x 6 -n 2 --keep 0 -o run", full_disk("step_00000004"));
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_EQ(occurrences(outcome.err, "No space left"), 1) << outcome.err;
+  EXPECT_EQ(listing("run/checkpoints"), (std::vector<std::string>{"step_00000002", "step_00000006"}));
+}
+
+TEST_F(Fault, AFailedFinalSaveExitsWithOneButStillExports) {
+  EXPECT_TRUE(has(refusal(2, small + "-x 4 -n 2 --keep 1 -o run --export model", 1, full_disk("step_00000004")),
+                  "step 4 was not saved"));
+  EXPECT_TRUE(fs::exists(folder / "model/model.safetensors"));
+  EXPECT_TRUE(has(succeed(1, "-o run --resume"), "step_00000002"));
+}
+
+TEST_F(Fault, ThreeFailedSavesInARowExitWithOne) {
+  const Outcome outcome = run(2, small + "-x 50 -n 2 -o run", full_disk("rank_"));
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(has(outcome.err, "three failed saves in a row"));
+  EXPECT_EQ(events("run", "step").size(), 6U);
+}
+
+TEST_F(Fault, ACheckpointFolderThatVanishesIsMadeAgain) {
+  start(2, endless + "-o run");
+  ASSERT_TRUE(wait_for_step("run", 1));
+  fs::remove_all(folder / "run");
+  kill(pid_of(0), SIGTERM);
+  EXPECT_EQ(finish().status, 0);
+  EXPECT_EQ(listing("run/checkpoints").size(), 1U);
+}
+
+TEST_F(Fault, TheDiskMustHoldTheCheckpoints) {
+  EXPECT_TRUE(has(refusal(2, "-x 2000000000 -n 1 --keep 0"), "too little for 2000000000 checkpoints"));
+}
+
+TEST_F(Fault, ATokenFileThatGoesBadLosesNoStep) {
+  const std::string tokens = token_file(std::vector<std::uint16_t>(4000, 7));
+  put(folder / "data.bin", tokens);
+  start(3, endless + "-o run -i data.bin");
+  ASSERT_TRUE(wait_for_step("run", 2));
+  fs::resize_file(folder / "data.bin", 2000);
+  const Outcome outcome = finish();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(occurrences(outcome.err, "data.bin is cut short"), 1) << outcome.err;
+
+  const i64 step = events("run", "step").back()["step"];
+  put(folder / "data.bin", tokens);
+  EXPECT_TRUE(has(succeed(2, cat("-o run --resume --stop-after ", step + 1)), cat(step, ".\n")));
+  succeed(1, cat(endless, "-o straight -i data.bin --stop-after ", step + 1));
+  EXPECT_EQ(results("run"), results("straight"));
+}
+
+TEST_F(Fault, StepsThatAreNotFiniteAreSkippedAndThenFatal) {
+  const Outcome outcome = run(3, small + "-x 50 -k constant -l 1e30 -o run");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(occurrences(outcome.err, "update was skipped"), 3) << outcome.err;
+  EXPECT_TRUE(has(outcome.err, "three steps in a row"));
+  EXPECT_TRUE(events("run", "step").back()["grad_norm"].is_null());
+}
+
+TEST_F(Fault, StateThatIsNotFiniteIsNeverSaved) {
+  EXPECT_TRUE(has(refusal(2, small + "-x 1 -k constant -l 3e38 -c 3e38 -o run", 1), "not finite"));
+  EXPECT_TRUE(listing("run/checkpoints").empty());
+}
+
+}  // namespace

@@ -1,0 +1,52 @@
+// Runs train_gpt as real processes, in the test's own folder. dev/run_tests.sh sets the variables:
+//   LAUNCH  the launcher    TRAIN_GPT  the executable    FAULTS  the library made from faults.cpp
+#pragma once
+
+#include <sys/types.h>
+
+#include "dev/tests/scratch.h"
+#include "src/store/json.h"
+
+// A model that trains in about a millisecond a step, at sizes that nothing divides. An epoch is 45 steps.
+inline const std::string small =
+    "--layers 3 --heads 3 --width 9 --context 7 --vocab 131 -b 2 -d 70 -i text.txt -g 4 --val-batches 3 ";
+
+struct Outcome {
+  int status;
+  std::string out, err;
+};
+
+class ProcessTest : public ScratchTest {
+ protected:
+  ProcessTest();
+  ~ProcessTest() override;
+
+  // `before` is shell code that each rank runs first. It can read $RANK.
+  void start(int ranks, const std::string& flags, const std::string& before = "");
+  Outcome finish();
+  Outcome run(int ranks, const std::string& flags, const std::string& before = "");
+  Outcome shell(const std::string& command);
+
+  // These fail the test unless the status is the right one.
+  std::string succeed(int ranks, const std::string& flags, const std::string& before = "");
+  // The one line that was printed.
+  std::string refusal(int ranks, const std::string& flags, int status = 2, const std::string& before = "");
+
+  pid_t pid_of(int rank) const;
+  pid_t launcher() const { return job_; }
+  bool wait_for_step(const std::string& out, i64 step);  // False if the job ends first.
+
+  std::vector<Json> events(const std::string& out, const std::string& kind = "") const;
+  // Steps, validations, samples and the final hash, without timings: equal for runs with the same bits.
+  std::vector<Json> results(const std::string& out) const;
+  std::vector<std::string> listing(const std::string& path) const;
+
+ private:
+  void spawn(const std::string& command);
+  bool has_ended();
+
+  pid_t job_ = 0;
+  int wait_status_ = 0, jobs_ = 0;
+};
+
+std::string variable(const char* name);

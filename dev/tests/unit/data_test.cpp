@@ -1,0 +1,157 @@
+// Reading text and token files, and the order in which the loader serves them.
+#include <numeric>
+#include <set>
+
+#include "dev/tests/scratch.h"
+#include "src/data/loader.h"
+#include "src/data/text.h"
+#include "src/data/vocabulary.h"
+#include "src/store/hash.h"
+
+using namespace std::string_literals;
+
+namespace {
+
+using Data = ScratchTest;
+
+std::vector<int> all_of(const Corpus& corpus) {
+  std::vector<int> tokens(corpus.size());
+  corpus.read(0, tokens, 1 << 16);
+  return tokens;
+}
+
+std::vector<std::uint16_t> counting(int first, int count) {
+  std::vector<std::uint16_t> tokens(count);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokens;
+}
+
+TEST_F(Data, TheBuiltInTextNeverChanges) {
+  EXPECT_EQ(built_in_text().size(), 50593U);
+  EXPECT_EQ(checksum(built_in_text()), "653f1def08c17019");
+}
+
+TEST_F(Data, TextAsPeopleSaveIt) {
+  const std::string clean = "é\n\n😀\n";
+  for (const std::string& saved :
+       {clean, "\xef\xbb\xbf" + clean, "é\r\n\r\n😀\r\n"s, "é\r\r😀\r"s, clean + "\xf0\x9f",
+        "\xff\xfe\xe9\0\r\0\n\0\n\0\x3d\xd8\0\xde\n\0"s, "\xfe\xff\0\xe9\0\n\0\n\xd8\x3d\xde\0\0\n"s,
+        "\xff\xfe\0\0\xe9\0\0\0\n\0\0\0\n\0\0\0\0\xf6\x01\0\n\0\0\0"s}) {
+    EXPECT_EQ(clean_text("a", saved), clean);
+  }
+  EXPECT_EQ(clean_text("a", std::string(200'000, 'x')).size(), 200'000U);
+}
+
+TEST_F(Data, WhatIsNotTextIsNamed) {
+  const auto refusal = [](const std::string& bytes) { return error_of([&] { clean_text("my file", bytes); }); };
+  EXPECT_TRUE(has(refusal("\x1f\x8b\x08"), "gzip"));
+  EXPECT_TRUE(has(refusal("\x1f\x8b\x08"), "data/prepare.py 'my file' --out"));
+  EXPECT_TRUE(has(refusal("a\0b\0"s), "UTF-16 without a byte-order mark"));
+  EXPECT_TRUE(has(refusal("one\r\ntwo\ncaf\xe9 au lait"), "from line 3"));
+}
+
+TEST_F(Data, UnevenShardsAreOneStream) {
+  put(folder / "b.bin", token_file(counting(5, 1)));
+  put(folder / "a.bin", token_file(counting(0, 5)));
+  put(folder / "c.bin", token_file({}));
+  put(folder / "d.bin", token_file(counting(6, 94)));
+  std::vector<int> expected(100);
+  std::iota(expected.begin(), expected.end(), 0);
+  EXPECT_EQ(all_of(Corpus("-i", folder / "*.bin")), expected);
+}
+
+TEST_F(Data, ANameWithBracketsIsNoGlob) {
+  put(folder / "a [1].bin", "text");
+  put(folder / "a 1.bin", "other");
+  EXPECT_EQ(Corpus("-i", folder / "a [1].bin").size(), 4);
+}
+
+TEST_F(Data, BadTokenFilesAreNamed) {
+  const std::string good = token_file(counting(0, 10));
+  for (const auto& [bytes, cause] : {std::pair{good.substr(0, good.size() - 1), "cut short"},
+                                     {good.substr(0, 100), "cut short"},
+                                     {good + "x", "too long"},
+                                     {token_file({1}, 20240520, 2), "version 2"},
+                                     {token_file({1}, 20240801, 7), "Llama-3"},
+                                     {token_file({1}, 20240326, 3), "llm.c model"}}) {
+    put(folder / "bad.bin", bytes);
+    const std::string message = error_of([&] { Corpus("-i", folder / "bad.bin"); });
+    EXPECT_TRUE(has(message, cause));
+    EXPECT_TRUE(has(message, "bad.bin"));
+  }
+  put(folder / "bad.bin", good);
+  const Corpus corpus("-i", folder / "bad.bin");
+  EXPECT_TRUE(has(error_of([&] { corpus.check(9); }), "bad.bin has token 9 at position 9"));
+  fs::resize_file(folder / "bad.bin", 1030);
+  EXPECT_TRUE(has(error_of([&] { all_of(corpus); }), "cut short"));
+  put(folder / "bad.bin", good);
+  put(folder / "notes.bin", "text");
+  EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "*.bin"); }), "both token files"));
+}
+
+TEST_F(Data, SparseFilesPastFourGibibytes) {
+  constexpr int count = 2'000'000'000;
+  for (const char* name : {"a.bin", "b.bin", "c.bin"}) {
+    std::string header = token_file({});
+    std::memcpy(&header[8], &count, 4);
+    put(folder / name, header);
+    fs::resize_file(folder / name, 1024 + 2 * (i64{count} - 1));
+    std::ofstream(folder / name, std::ios::app) << name[0] << '\0';
+  }
+  const Corpus corpus("-i", folder / "*.bin");
+  ASSERT_EQ(corpus.size(), 3 * i64{count});
+  std::vector<int> tokens(2);
+  corpus.read(2 * i64{count} - 1, tokens, 256);
+  EXPECT_EQ(tokens, (std::vector<int>{'b', 0}));
+  corpus.read(corpus.size() - 2, tokens, 256);
+  EXPECT_EQ(tokens, (std::vector<int>{0, 'c'}));
+
+  put(folder / "huge.txt", std::string(1 << 16, 'a'));
+  fs::resize_file(folder / "huge.txt", most_text_bytes + 1);
+  EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "huge.txt"); }), "more than 500 MB"));
+}
+
+Settings batch_of(i64 B, i64 T) {
+  Settings settings;
+  settings.micro_batch = B;
+  settings.seq_len = T;
+  settings.shape.vocab = 256;
+  return settings;
+}
+
+TEST_F(Data, EachEpochIsANewPermutation) {
+  for (const i64 windows : {1, 2, 17, 256, 1000}) {
+    const Corpus corpus = Corpus::of_text("", std::string(3 * windows + 3, 'a'));
+    const Loader loader(corpus, batch_of(1, 3), true);
+    ASSERT_EQ(loader.windows(), windows);
+    std::set<std::vector<i64>> orders;
+    std::vector<i64> sorted(windows);
+    std::iota(sorted.begin(), sorted.end(), 0);
+    for (i64 epoch = 0; epoch < 3; ++epoch) {
+      std::vector<i64> order = sorted;
+      for (i64& window : order) window = loader.window_of(epoch * windows + window);
+      EXPECT_TRUE(std::is_permutation(order.begin(), order.end(), sorted.begin()));
+      orders.insert(order);
+    }
+    orders.insert(sorted);
+    EXPECT_TRUE(windows < 17 || orders.size() == 4);
+  }
+}
+
+TEST_F(Data, UnshuffledBatchesWrapAround) {
+  const Corpus corpus = Corpus::of_text("", "cabbadefgh!");
+  std::vector<int> batch(18);
+  Loader(corpus, batch_of(2, 3), false).fill(batch.data(), 1);
+  EXPECT_EQ(batch, (std::vector<int>{'e', 'f', 'g', 'c', 'a', 'b', 'f', 'g', 'h', 'a', 'b', 'b', 4, 5, 3, 0, 1, 2}));
+}
+
+TEST_F(Data, VocabularyDecodesBytesAndShowsUnknownTokens) {
+  put(folder / "vocab.json", R"({"Ġthe": 0, "Ċ": 1, "Ã©": 2, "<|endoftext|>": 4, "ġłŃ": 5})");
+  Settings settings = batch_of(1, 1);
+  settings.tokenizer = folder;
+  const Vocabulary vocabulary(settings);
+  EXPECT_EQ(vocabulary.decode({0, 1, 2, 3, 5, 200}), " the\né<3>\x7f\xa0\xad<200>");
+  EXPECT_EQ(vocabulary.start(), std::vector<int>{4});
+}
+
+}  // namespace

@@ -1,0 +1,66 @@
+// The docs name only flags, files and functions that exist, and the reference names every flag.
+#include <regex>
+
+#include "dev/tests/scratch.h"
+#include "src/cli/flags.h"
+
+namespace {
+
+std::string all_text(std::initializer_list<fs::path> places) {
+  std::string text;
+  for (const fs::path& place : places) {
+    if (!fs::is_directory(place)) {
+      text += get(place);
+      continue;
+    }
+    for (const auto& entry : fs::recursive_directory_iterator(place)) {
+      if (entry.is_regular_file() && entry.path().extension() != ".png" && entry.path().extension() != ".pyc") text += get(entry.path());
+    }
+  }
+  return text;
+}
+
+// The first group of each match, in the README, CONTRIBUTING.md and docs/.
+std::vector<std::string> in_docs(const char* pattern) {
+  const std::regex expression(pattern);
+  std::istringstream docs(all_text({"README.md", "CONTRIBUTING.md", "docs"}));
+  std::vector<std::string> found;
+  for (std::string line; std::getline(docs, line);) {
+    if (has(line, "lm_eval") || has(line, "lm-eval")) continue;  // Another program's flags.
+    for (std::sregex_iterator match(line.begin(), line.end(), expression), end; match != end; ++match) found.push_back((*match)[1]);
+  }
+  EXPECT_FALSE(found.empty()) << pattern;
+  return found;
+}
+
+TEST(Docs, NameEveryFlagAndNoOther) {
+  Settings settings;
+  std::string known = "--help --version " + all_text({"scripts", "data", "dev/twin", "dev/gpu_check.sh"});
+  const std::string reference = get("docs/flags.md");
+  for (const Flag& flag : flags_of(settings)) {
+    EXPECT_GT(occurrences(reference, "`--" + flag.name), 0) << flag.name;
+    known += " --" + flag.name;
+  }
+  for (const std::string& flag : in_docs("[ `](--[a-z][a-z0-9-]+)")) {
+    EXPECT_TRUE(flag == "--flag" || occurrences(known, flag) > 0) << flag;
+  }
+}
+
+TEST(Docs, NameOnlyFilesThatExist) {
+  for (const std::string& path : in_docs(R"(\b((?:src|kernels|dev|scripts|docs)/[\w/.]*\w))")) EXPECT_TRUE(fs::exists(path)) << path;
+  for (const std::string& path : in_docs(R"(\]\(([\w/.-]+)[#)])")) EXPECT_TRUE(fs::exists(path) || fs::exists("docs/" + path)) << path;
+}
+
+TEST(Docs, NameOnlyFunctionsThatExist) {
+  const std::string source = all_text({"src", "kernels"}), guides = all_text({"docs/how-it-works.md", "CONTRIBUTING.md"});
+  for (const std::string& name : in_docs(R"(`([A-Z]\w+::\w+|[a-z]+_[a-z_]+)`)")) {
+    if (!has(guides, "`" + name + "`") || name == "fully_shard") continue;
+    const size_t colons = name.find("::");
+    EXPECT_GT(occurrences(source, name.substr(colons == std::string::npos ? 0 : colons + 2) + "("), 0) << name;
+    if (colons == std::string::npos) continue;
+    const std::string type = name.substr(0, colons) + " {";
+    EXPECT_GT(occurrences(source, "class " + type) + occurrences(source, "struct " + type), 0) << name;
+  }
+}
+
+}  // namespace

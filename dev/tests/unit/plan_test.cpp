@@ -1,0 +1,135 @@
+// Layouts, plans and their diagnoses, schedules, and the arithmetic that must not depend on who does it.
+#include "src/plan.h"
+
+#include "dev/tests/scratch.h"
+#include "src/cli/defaults.h"
+#include "src/optimizer.h"
+#include "src/parameters.h"
+
+namespace {
+
+Settings sized(const ModelShape& shape, i64 B, Precision precision = Precision::bf16) {
+  Settings settings;
+  settings.shape = shape;
+  settings.device = DeviceKind::cuda;
+  settings.precision = precision;
+  settings.micro_batch = B;
+  complete_batch(settings);
+  return settings;
+}
+
+Plan plan_at(Settings settings, i64 stage, i64 ranks) {
+  settings.stage = stage;
+  return make_plan(settings, ranks);
+}
+
+TEST(Layout, CountsGpt2sParameters) {
+  EXPECT_EQ(gpt2_layout(named_shape("d12").value(), 7).parameter_count, 124'439'808);
+  EXPECT_EQ(gpt2_layout(named_shape("gpt3:c12288").value(), 1024).parameter_count, 174'604'836'864 - 47 * 12288);
+}
+
+TEST(Layout, SlicesCoverEachElementOnce) {
+  for (const i64 ranks : {1, 3, 8, 64}) {
+    const Layout layout = gpt2_layout({2, 3, 21, 9, 131}, ranks);
+    std::map<i64, i64> covered;
+    for (i64 unit = 0; unit < layout.unit_count(); ++unit) {
+      for (i64 rank = 0; rank < ranks; ++rank) {
+        for (const Piece& piece : layout.units[unit].pieces(layout.slice(unit, rank))) {
+          EXPECT_EQ(piece.first, covered[piece.parameter->id]);
+          EXPECT_EQ(piece.in_unit().begin % chunk_size, 0);
+          EXPECT_EQ(piece.in_unit().begin<layout.units[unit].decayed, piece.parameter->rows> 1);
+          covered[piece.parameter->id] += piece.count;
+        }
+      }
+      for (const Parameter& parameter : layout.units[unit].parameters)
+        EXPECT_EQ(covered[parameter.id], parameter.size());
+    }
+  }
+}
+
+TEST(Plan, ThirteenBillionOnEightRanks) {
+  Settings settings = sized({40, 40, 5120, 128, 50257}, 4, Precision::bf16_lean);
+  const double expected[] = {12, 5, 3.25, 1.5};
+  for (i64 stage = 0; stage <= 3; ++stage) {
+    const Plan plan = plan_at(settings, stage, 8);
+    EXPECT_NEAR(static_cast<double>(plan.bytes.lasting()) / plan.parameters, expected[stage], 1e-3);
+  }
+  settings.reduce = Reduce::native;
+  EXPECT_EQ(plan_at(settings, 2, 8).wire_bytes, plan_at(settings, 0, 8).wire_bytes);
+  EXPECT_NEAR(plan_at(settings, 3, 8).wire_bytes / plan_at(settings, 0, 8).wire_bytes, 1.5, 0.05);
+}
+
+TEST(Plan, StageThreeTakesUnderAQuarter) {
+  Settings settings = sized({24, 8, 512, 32, 256}, 4, Precision::fp32);
+  settings.device = DeviceKind::cpu;
+  EXPECT_LT(4 * plan_at(settings, 3, 8).bytes.total(), plan_at(settings, 0, 8).bytes.total());
+}
+
+TEST(Plan, RecomputationCutsActivationsFivefold) {
+  Settings settings = sized(named_shape("d48").value(), 16);
+  const Plan kept = make_plan(settings, 8);
+  settings.recompute = Recompute::block;
+  EXPECT_LT(5 * make_plan(settings, 8).bytes.activations, kept.bytes.activations);
+  EXPECT_EQ(make_plan(settings, 8).wire_bytes, kept.wire_bytes);
+}
+
+TEST(Plan, DiagnosesWhatIsTooLarge) {
+  const auto verdict = [](const char* model, i64 B, i64 stage, i64 ranks, double gigabytes) {
+    Settings settings = sized(named_shape(model).value(), B);
+    settings.stage = stage;
+    return diagnose(settings, ranks, {static_cast<i64>(gigabytes * 1e9), "here"});
+  };
+  EXPECT_EQ(verdict("d12", 64, 0, 1, 80), "");
+  EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 80), "--stage 1 is the lowest"));
+  EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 45), "--stage 2 is the lowest"));
+  EXPECT_TRUE(has(verdict("d84", 1, 3, 2, 80), "--stage 3 on 4 ranks"));
+  EXPECT_TRUE(has(verdict("d48", 64, 3, 8, 80),
+                  "sharding will not help with those: --micro-batch 16 fits, and so does --recompute block"));
+  EXPECT_TRUE(has(verdict("gpt3:c12288", 1, 3, 1024, 16), "tensor parallelism"));
+  EXPECT_TRUE(has(verdict("gpt3:c12288", 4, 3, 8, 80), "--recompute block --micro-batch 1 on"));
+}
+
+TEST(Schedule, FollowsTheFormulas) {
+  Settings s;
+  s.steps = 110;
+  s.warmup = 10;
+  s.lr = 2;
+  const auto rate = [&](Schedule schedule, i64 step) {
+    s.schedule = schedule;
+    return learning_rate(s, step);
+  };
+  EXPECT_DOUBLE_EQ(rate(Schedule::cosine, 1), 0.2);
+  EXPECT_DOUBLE_EQ(rate(Schedule::cosine, 11), 2);
+  EXPECT_DOUBLE_EQ(rate(Schedule::cosine, 61), 1.1);
+  EXPECT_DOUBLE_EQ(rate(Schedule::linear, 36), 1.55);
+  EXPECT_DOUBLE_EQ(rate(Schedule::constant, 1), 2);
+  EXPECT_DOUBLE_EQ(rate(Schedule::wsd, 89), 2);
+  EXPECT_DOUBLE_EQ(rate(Schedule::wsd, 100), 0.2 + 1.8 * (1 - std::sqrt(0.5)));
+}
+
+TEST(Numerics, ExactSumLosesNothing) {
+  ExactSum sum{};
+  for (const float value : {1e30F, 0x1p-149F, -1e30F, 0x1p-126F, 0.F})
+    sum.bins[ExactSum::split(value).bin] += ExactSum::split(value).mantissa;
+  EXPECT_EQ(sum.value(), 0x1p-149 + 0x1p-126);
+}
+
+TEST(Numerics, Bf16RoundsToEvenAndKeepsNaN) {
+  EXPECT_EQ(widen(narrow<bf16>(257)), 256);
+  EXPECT_EQ(widen(narrow<bf16>(259)), 260);
+  EXPECT_EQ(widen(narrow_randomly<bf16>(-258, {~u64{0}})), -258);
+  EXPECT_TRUE(std::isnan(widen(narrow<bf16>(same_bits<float>(0x7fffffffU)))));
+}
+
+TEST(Numerics, NormalNumbersHaveTheRightMoments) {
+  constexpr int count = 200'000;
+  double moments[5] = {};
+  for (int i = 0; i < count; ++i) {
+    for (int power = 1; power <= 4; ++power) moments[power] += std::pow(Random{3}.at(i).normal(), power) / count;
+  }
+  EXPECT_NEAR(moments[1], 0, 0.01);
+  EXPECT_NEAR(moments[2], 1, 0.015);
+  EXPECT_NEAR(moments[4], 3, 0.1);
+}
+
+}  // namespace
