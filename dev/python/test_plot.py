@@ -1,0 +1,120 @@
+"""scripts/plot.py and scripts/plot_trace.py. TRAIN_GPT names the executable, and LAUNCH the launcher."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
+
+ROOT = Path(__file__).resolve().parents[2]
+TRAIN_GPT = os.environ.get("TRAIN_GPT", str(ROOT / "train_gpt"))
+LAUNCH = shlex.split(os.environ.get("LAUNCH", "mpirun"))
+
+
+def run(script, *words):
+    return subprocess.run([sys.executable, ROOT / "scripts" / script, *words], capture_output=True, text=True)
+
+
+def has_color(picture, color):
+    return (abs(imread(picture)[..., :3] - to_rgb(color)).max(axis=2) < 0.01).any()
+
+
+@pytest.fixture(autouse=True)
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+
+
+@pytest.fixture(scope="module")
+def real_run(tmp_path_factory):
+    """Three traced steps of four rounds each, through two blocks."""
+    out = tmp_path_factory.mktemp("run")
+    flags = shlex.split("--device cpu --layers 2 --width 32 --seq-len 16 --steps 6 --generate 0")
+    command = [*LAUNCH, "-np", "2", TRAIN_GPT, *flags, "--out", out, "--trace", out / "trace.json"]
+    subprocess.run(command, check=True, capture_output=True)
+    return out
+
+
+def test_a_run_is_read_as_it_was_written(real_run):
+    from plot import read_run
+
+    events = [json.loads(line) for line in (real_run / "metrics.jsonl").read_text().splitlines()]
+    found = read_run(real_run)
+    assert found.label == "stage 3, 2 ranks"
+    assert found.losses == {event["step"]: event["loss"] for event in events if event["event"] == "step"}
+    assert sorted(found.val_losses) == [0, 6]
+    assert sum(found.memory.values()) == events[-1]["bytes_per_rank"]["total"]
+
+
+def test_the_steps_of_llmc_are_shifted_and_its_last_value_stands(tmp_path):
+    from plot import read_run
+
+    (tmp_path / "main.log").write_text(
+        "s:0 tel:11.0000\ns:0 eval:0.2500\ns:0 trl:10.9000 lr:0.000001 norm:15.20\ns:1 trl:9.0000\n"
+        "s:1 trl:10.5000 lr:0.000002 norm:14.00\ns:2 tel:10.1000\ns:2 trl:1.0"
+    )
+    found = read_run(tmp_path)
+    assert (found.losses, found.val_losses) == ({1: 10.9, 2: 10.5}, {0: 11.0, 2: 10.1})
+
+
+def test_runs_that_are_equal_unfinished_diverged_or_from_llmc_share_a_picture(real_run, tmp_path):
+    from plot import COLORS, MEMORY_COLORS
+
+    lines = (real_run / "metrics.jsonl").read_text().splitlines()
+    (tmp_path / "going.jsonl").write_text("\n".join(lines[:6])[:-70])
+    (tmp_path / "diverged.jsonl").write_text('{"event":"step","step":1,"loss":null}\n')
+    (tmp_path / "main.log").write_text(f"s:0 trl:{json.loads(lines[2])['loss'] + 0.25:.4f}\n")
+    others = [tmp_path / name for name in ("going.jsonl", "diverged.jsonl", "main.log")]
+    done = run("plot.py", real_run, *others, "--out", tmp_path / "new" / "plot.png")
+    assert (done.returncode, done.stderr) == (0, "")
+    verdicts = [line.split(": ")[1] for line in done.stdout.splitlines()[:3]]
+    assert verdicts == ["identical", "not finite", "within 0.25"]
+    assert all(has_color(tmp_path / "new" / "plot.png", color) for color in (*COLORS[:2], *MEMORY_COLORS.values()))
+
+
+def test_one_run_without_memory_figures_is_drawn(tmp_path):
+    (tmp_path / "main.log").write_text("s:0 trl:10.9000\ns:1 trl:10.5000\n")
+    done = run("plot.py", tmp_path, "--out", tmp_path / "plot.svg")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Loss" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_round_is_one_forward_and_one_backward_pass(real_run):
+    from plot_trace import cut_round, read_spans
+
+    spans = cut_round(read_spans(real_run / "trace.json", rank=1), 6)
+    names = [span.name for span in spans]
+    counted = ("embedding", "attention", "cross-entropy", "attention backward", "embedding backward")
+    assert [names.count(name) for name in counted] == [1, 2, 1, 2, 1]
+    assert min(span.start for span in spans) == 0
+
+
+def test_a_trace_is_drawn_with_both_lanes(real_run, tmp_path):
+    from plot_trace import COLORS
+
+    done = run("plot_trace.py", real_run / "trace.json", "--out", tmp_path / "trace.png")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(has_color(tmp_path / "trace.png", COLORS[kind]) for kind in ("backward", "gather weights"))
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "message"),
+    [
+        ("plot.py", "RUN/missing", "No such file"),
+        ("plot.py", "RUN/checkpoints", "holds neither"),
+        ("plot.py", "RUN/trace.json", "has no losses"),
+        ("plot.py", "RUN --out RUN/plot.doc", "should end in .png"),
+        ("plot_trace.py", "RUN/missing", "No such file"),
+        ("plot_trace.py", "RUN/metrics.jsonl", "not a whole trace"),
+        ("plot_trace.py", "RUN/trace.json --rank 2", "nothing for --rank 2"),
+        ("plot_trace.py", "RUN/trace.json --round 13", "the trace has 12"),
+    ],
+)
+def test_bad_input_gets_one_line(script, words, message, real_run):
+    done = run(script, *(word.replace("RUN", str(real_run)) for word in words.split()))
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert message in done.stderr
