@@ -8,7 +8,7 @@ from pathlib import Path
 import hub
 import numpy as np
 import tokenizers
-from command import BadInput, gist
+from command import BadInput, gist, pip_install
 from documents import END_OF_TEXT, Piece
 from shards import Tokens
 
@@ -18,6 +18,8 @@ BATCHES_IN_FLIGHT = 2  # The library spreads one over the cores while Python unp
 
 
 def _load(name: str, folder: Path) -> tokenizers.Tokenizer:
+    if not tokenizers.__version__.startswith("0."):
+        raise BadInput(f"tokenizers {tokenizers.__version__} has another interface. Run: {pip_install('tokenizers<1')}")
     whole, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
     if not whole.is_file() and not (vocab.is_file() and merges.is_file()):
         raise BadInput(f"--tokenizer {name} has neither a tokenizer.json, nor a vocab.json and a merges.txt.")
