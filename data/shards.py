@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.uint16]
+Tokens: TypeAlias = NDArray[np.uint16]
 
 MAGIC, VERSION, HEADER_BYTES = 20240520, 1, 1024
 MOST_TOKENS = 2**31 - 1

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Tensor = NDArray[np.float32]
+Tensor: TypeAlias = NDArray[np.float32]
 Shape = tuple[int, ...]
 
 

@@ -1,5 +1,6 @@
 """Files of a model that the user names: a local folder, or a repository on the Hugging Face hub."""
 
+import logging
 import re
 import shutil
 import sys
@@ -30,7 +31,7 @@ def folder_with(model: str, files: Sequence[str]) -> Path:
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) or model.endswith((".bin", ".safetensors")):
         raise BadInput(f"{model} does not exist.")
 
-    huggingface_hub.logging.set_verbosity(huggingface_hub.logging.ERROR)
+    huggingface_hub.logging.set_verbosity(logging.ERROR)
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
