@@ -1,0 +1,134 @@
+"""scripts/convert.py: every form of a model gives the same tensors, and llm.c's file has llm.c's layout."""
+
+import json
+import struct
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import GPT2LMHeadModel
+
+CONVERT = "scripts/convert.py"
+
+
+def llmc_file(weights, version):
+    """Written from the format's description, with none of the converter's code."""
+    tensors = [torch.cat([weights["wte.weight"], torch.zeros(12, 24)]), weights["wpe.weight"]]
+    for part in ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"):
+        for kind in ("weight", "bias"):
+            tensors += [weights[f"h.{layer}.{part}.{kind}"].t() for layer in range(2)]
+    values = torch.cat([tensor.flatten() for tensor in [*tensors, weights["ln_f.weight"], weights["ln_f.bias"]]])
+    stored = values if version == 3 else values.bfloat16().view(torch.int16)
+    return struct.pack("<8i", 20240326, version, 32, 500, 2, 3, 24, 512).ljust(1024, b"\0") + stored.numpy().tobytes()
+
+
+def assert_holds(folder, weights, stored_as=torch.float32):
+    expected = {f"transformer.{name}": tensor.to(stored_as).float() for name, tensor in weights.items()}
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("version", "precision", "dtype"), [(3, "fp32", torch.float32), (5, "bf16", torch.bfloat16)])
+def test_to_llmc_and_back(commands, tmp_path, model_folder, weights, version, precision, dtype):
+    commands.output(CONVERT, model_folder, "model.bin", "--precision", precision)
+    assert (tmp_path / "model.bin").read_bytes() == llmc_file(weights, version)
+
+    commands.output(CONVERT, "model.bin", "back", "--tokenizer", model_folder)
+    assert_holds(tmp_path / "back", weights, dtype)
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path / "back")
+    assert loaded.config.n_head == 3
+    assert torch.equal(loaded.lm_head.weight, weights["wte.weight"].to(dtype).float())
+    assert "text" in commands.train("--model", "back", "--steps", 0, "--generate", 4)["sample"][0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_safetensors_in_several_files(commands, tmp_path, model_folder, weights, dtype):
+    GPT2LMHeadModel.from_pretrained(model_folder).to(dtype).save_pretrained(tmp_path / "parts", max_shard_size="20KB")
+    assert len(list((tmp_path / "parts").glob("*.safetensors"))) > 1
+    commands.output(CONVERT, "parts", "whole")
+    assert_holds(tmp_path / "whole", weights, dtype)
+    assert GPT2LMHeadModel.from_pretrained(tmp_path / "whole").dtype == torch.float32
+
+
+def test_a_pickle_of_the_old_kind(commands, tmp_path, model_folder, small_model, weights):
+    (model_folder / "model.safetensors").unlink()
+    state = small_model.state_dict() | {"transformer.h.0.attn.bias": torch.ones(1, 1, 32, 32, dtype=torch.bool)}
+    torch.save(state, model_folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    commands.output(CONVERT, model_folder, "new")
+    assert_holds(tmp_path / "new", weights)
+    assert (tmp_path / "new" / "merges.txt").read_bytes() == (model_folder / "merges.txt").read_bytes()
+
+
+def test_pickles_in_several_files(commands, tmp_path, model_folder, weights):
+    (model_folder / "model.safetensors").unlink()
+    places = {name: f"pytorch_model-{number % 2}.bin" for number, name in enumerate(weights)}
+    for file in set(places.values()):
+        torch.save({name: weights[name].bfloat16() for name in places if places[name] == file}, model_folder / file)
+    (model_folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    commands.output(CONVERT, model_folder, "new")
+    assert_holds(tmp_path / "new", weights, torch.bfloat16)
+
+
+def test_a_pickle_of_other_objects_is_not_loaded(commands, model_folder, small_model):
+    (model_folder / "model.safetensors").unlink()
+    torch.save({"config": small_model.config}, model_folder / "pytorch_model.bin")
+    assert "holds more than tensors" in commands.refusal(CONVERT, model_folder, "new")
+
+
+def test_a_pickle_without_torch_says_what_to_install(commands, tmp_path, model_folder):
+    (model_folder / "model.safetensors").rename(model_folder / "pytorch_model.bin")
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+    commands.environment["PYTHONPATH"] = str(tmp_path)
+    assert "pip install torch" in commands.refusal(CONVERT, model_folder, "new")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-2], "is cut short: its header implies"),
+        (lambda data: data[:100], "is cut short, inside its header"),
+        (lambda data: data + b"\0", "is too long"),
+        (lambda data: data[:4] + struct.pack("<i", 4) + data[8:], "of version 4"),
+        (lambda data: data[:20] + struct.pack("<i", 0) + data[24:], "damaged header"),
+        (lambda data: struct.pack("<i", 20240520) + data[4:], "token file, not a model"),
+        (lambda data: b"", "is not an llm.c model file"),
+    ],
+)
+def test_a_bad_llmc_file(commands, tmp_path, weights, damage, message):
+    (tmp_path / "model.bin").write_bytes(damage(llmc_file(weights, 3)))
+    assert message in commands.refusal(CONVERT, "model.bin", "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_model_is_replaced_only_when_asked_and_only_by_a_whole_one(commands, tmp_path, model_folder, weights):
+    commands.output(CONVERT, model_folder, "new")
+    assert "add --force" in commands.refusal(CONVERT, model_folder, "new")
+    assert "is the source" in commands.refusal(CONVERT, "new", "./new", "--force")
+
+    save_file(weights | {"ln_f.bias": torch.zeros(1)}, model_folder / "model.safetensors")
+    assert "ln_f.bias of shape (1,)" in commands.refusal(CONVERT, model_folder, "new", "--force")
+    assert_holds(tmp_path / "new", weights)
+
+    (tmp_path / "model.bin").write_bytes(llmc_file(weights, 5))
+    commands.output(CONVERT, "model.bin", "new", "--force")
+    assert_holds(tmp_path / "new", weights, torch.bfloat16)
+    assert not (tmp_path / "new" / "vocab.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("missing.bin new", "missing.bin does not exist"),
+        ("no/such new", "could not be fetched"),
+        (". new", "has no config.json"),
+        ("model new --precision bf16", "--precision goes with"),
+        ("model new --tokenizer .", "has neither"),
+    ],
+)
+@pytest.mark.usefixtures("model_folder")
+def test_a_bad_command_line(commands, words, message):
+    assert message in commands.refusal(CONVERT, *words.split())
+
+
+def test_a_checkpoint_gets_the_command_that_exports_it(commands):
+    commands.train("--steps", 1, "--seq-len", 8, "--checkpoint-every", 1, "--generate", 0)
+    assert "train_gpt --model run1 --steps 0 --export FOLDER" in commands.refusal(CONVERT, "run1", "model.bin")
