@@ -8,6 +8,7 @@ agreement.py gives the bounds and the reasons for them. The exit status is 1 if 
 """
 
 import json
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -43,6 +44,8 @@ def main() -> int:
         parser.error("--ranks and --steps must be at least 1")
     implementation = options.implementation or ("transformers" if is_installed("transformers") else "plain")
     require("torch")
+    # Threads that spin at barriers are several times slower on a busy machine, such as one that runs other tests.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
     import torch
     from agreement import compare_steps, compare_weights

@@ -22,8 +22,8 @@ class Block(nn.Module):
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attn["c_proj"](mixed.transpose(1, 2).reshape(B, T, C))
         up = functional.gelu(self.mlp["c_fc"](self.ln_2(x)), approximate="tanh")
-        down: torch.Tensor = self.mlp["c_proj"](up)
-        return x + down
+        out: torch.Tensor = x + self.mlp["c_proj"](up)
+        return out
 
 
 class PlainTransformer(nn.Module):
