@@ -1,0 +1,87 @@
+"""The benchmark's arithmetic and bookkeeping. Nothing here depends on how fast anything is."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+TWIN = ROOT / "dev" / "twin"
+
+
+@pytest.fixture(autouse=True)
+def twin_modules(monkeypatch):
+    monkeypatch.syspath_prepend(TWIN)
+
+
+def test_ratios_and_mfu_with_a_peer_out_of_memory(tmp_path):
+    from cases import cuda_case
+    from report import Machine, Result, peer_table
+
+    stage3, stage0, single, ddp, fsdp2 = cuda_case("d48", tmp_path, gpus=8).contenders
+    seconds = 2.74719 / 2  # llm.c's published step, of twice these tokens, is 47.4%.
+    results = [
+        Result(stage3, [9.0, seconds, 1.0], 1 << 30),
+        Result(stage0, [seconds]),
+        Result(single, failure="CUDA out of memory"),
+        Result(ddp, [1.5 * seconds], 8 << 30),
+        Result(fsdp2, [2 * seconds], 4 << 30),
+    ]
+    machine = Machine("NVIDIA H100 80GB HBM3", 8, "2", {"torch.matmul": 988.8e12 / 2})
+    lines = peer_table(results, machine).splitlines()
+    assert lines[1].split()[-7:] == ["1.50x", "2.00x", "1,024", "MiB", "0.25x", "95%", "47.4%"]
+    assert lines[3].endswith("failed: CUDA out of memory")
+
+
+def test_a_contender_that_fails_leaves_the_others_running(tmp_path):
+    from bench import run_case
+    from cases import Case, Contender, write_tokens
+    from recipe import Recipe
+
+    tokens = write_tokens(tmp_path / "tokens.bin", 1000, 300)
+    small = {"layers": 1, "seq_len": 8, "batch_tokens": 64, "steps": 2, "train_data": tokens}
+    contenders = [Contender("broken", Recipe(**small, vocab=5)), Contender("sound", Recipe(**small, vocab=300))]
+    broken, sound = run_case(Case("", 2, 1, contenders), 2, False, [], tmp_path / "run")
+    assert "vocabulary" in broken.failure
+    assert (sound.failure, len(sound.step_seconds)) == ("", 2)
+
+
+def test_peak_memory_is_that_of_one_rank(tmp_path):
+    # In a process of its own, which is as small as the benchmark's.
+    measure = """if True:
+        from programs import *
+        recipe = Recipe(layers=int(sys.argv[1]), width=512, seq_len=8, batch_tokens=64, steps=1)
+        print(run_train_gpt(recipe, 2, ["--device", "cpu", "--stage", "0"], Path(sys.argv[2])).resident_bytes)"""
+    peaks, plans = [], []
+    for layers in ("1", "5"):  # Their difference leaves out the libraries.
+        command = [sys.executable, "-c", measure, layers, tmp_path]
+        done = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"PYTHONPATH": str(TWIN)})
+        peaks.append(int(done.stdout))
+        plans.append(json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["bytes_per_rank"]["total"])
+    assert peaks[1] - peaks[0] == pytest.approx(plans[1] - plans[0], rel=0.1)
+
+
+def test_gpu_memory_is_the_largest_rise(tmp_path, monkeypatch):
+    from gpu_memory import GpuMemoryWatch
+
+    # The second sample is over once a third has opened the pipe.
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "nvidia-smi").write_text(
+        f"#!/bin/sh\ncd '{tmp_path}'\necho >> calls\ncase $(($(wc -l < calls))) in\n"
+        "1) echo 9000; echo 100;;\n2) echo 9200; echo 600;;\n3) echo > pipe;;\nesac\n"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with GpuMemoryWatch() as watch:
+        (tmp_path / "pipe").read_text()
+    assert watch.peak_bytes == 500 << 20
+
+
+@pytest.mark.parametrize(("flags", "message"), [("d13", "no case d13"), ("--repeats 0", "at least 1")])
+def test_bad_input_gets_one_line(flags, message):
+    done = subprocess.run([sys.executable, TWIN / "bench.py", *flags.split()], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert message in done.stderr
