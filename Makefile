@@ -86,7 +86,7 @@ install: $(BIN)/train_gpt $(BIN)/test_gpt
 	install -m 755 $^ '$(DESTDIR)$(PREFIX)/bin'
 
 DIST := .ci .clang-format .clang-tidy .gitattributes .gitignore Makefile LICENSE README.md CONTRIBUTING.md environment.yml \
-        pyproject.toml train_gpt.cu test_gpt.cu data/sample.txt data/*.py dev docs kernels scripts src
+        pyproject.toml requirements.txt train_gpt.cu test_gpt.cu data/sample.txt data/*.py dev docs kernels scripts src
 dist:
 	rm -rf $(BUILD)/dist && mkdir -p $(BUILD)/dist/train_gpt-$(VERSION)
 	tar -cf - --exclude __pycache__ $(DIST) | tar -xf - -C $(BUILD)/dist/train_gpt-$(VERSION)

@@ -27,7 +27,9 @@ Cost cost(const EmbeddingBackward& o) { return {0, bytes_of({o.d_out})}; }
 Cost cost(const LayerNorm& o) { return {0, bytes_of({o.out, o.sum, o.in, o.branch})}; }
 Cost cost(const LayerNormBackward& o) { return {0, bytes_of({o.d_x, o.d_x, o.d_out, o.x})}; }
 Cost cost(const Linear& o) { return {2.0 * o.out.size() * o.in.cols, bytes_of({o.out, o.gelu, o.in, o.weight})}; }
-Cost cost(const LinearBackward& o) { return {4.0 * o.d_out.size() * o.in.cols, bytes_of({o.d_in, o.d_weight, o.d_out, o.in, o.weight})}; }
+Cost cost(const LinearBackward& o) {
+  return {4.0 * o.d_out.size() * o.in.cols, bytes_of({o.d_in, o.d_weight, o.d_out, o.in, o.weight})};
+}
 Cost cost(const Gelu& o) { return {0, bytes_of({o.out, o.in})}; }
 Cost cost(const GeluBackward& o) { return {0, bytes_of({o.gradient, o.gradient, o.in})}; }
 Cost cost(const Attention& o) { return {2 * score_flops(o.shape), bytes_of({o.out, o.qkv})}; }
@@ -36,7 +38,10 @@ Cost cost(const CrossEntropy& o) { return {0, bytes_of({o.logits, o.logits})}; }
 Cost cost(const AddGradients& o) { return {0, bytes_of({o.sum, o.from_zero ? Tensor{} : o.sum, o.parts})}; }
 Cost cost(const SumSquares& o) { return {0, bytes_of({o.values})}; }
 Cost cost(const ClipScale&) { return {0, sizeof(Totals)}; }
-Cost cost(const AdamW& o) { return {0, bytes_of({o.weights, o.gradient}) + 2 * bytes_of({o.mean, o.variance}) + (o.master ? 2 * bytes_of({o.master}) : bytes_of({o.weights}))}; }
+Cost cost(const AdamW& o) {
+  return {0, bytes_of({o.weights, o.gradient}) + 2 * bytes_of({o.mean, o.variance}) +
+                 (o.master ? 2 * bytes_of({o.master}) : bytes_of({o.weights}))};
+}
 
 // Runs one operation at a time, so that the two streams do not slow each other.
 struct Meter : Timeline {
@@ -70,9 +75,13 @@ Cost peak_rates(Device& device, Type type) {
   const Allocation memory = device.allocate(2 * half + 4 * side * side);
   const Tensor all{memory.get(), type, 1, 2 * half / size_of(type)};
   device.fill(all, 0x3c);
-  const Linear product{.out = all.view(all.size(), side, side), .in = all.view(0, side, side), .weight = all.view(side * side, side, side)};
+  const Linear product{.out = all.view(all.size(), side, side),
+                       .in = all.view(0, side, side),
+                       .weight = all.view(side * side, side, side)};
   return {cost(product).flops / best_seconds(device, [&] { device.run(product); }),
-          2.0 * half / best_seconds(device, [&] { device.copy(all.slice(all.size() / 2, 0).data, all.data, half, Stream::compute); })};
+          2.0 * half / best_seconds(device, [&] {
+            device.copy(all.slice(all.size() / 2, 0).data, all.data, half, Stream::compute);
+          })};
 }
 
 void benchmark(Job& job, int argc, char** argv) {
@@ -100,12 +109,14 @@ void benchmark(Job& job, int argc, char** argv) {
   const Cost peak = peak_rates(backend.device(), setup.settings.weight_type());
   const std::string device = backend.describe(setup.settings);
   if (!job.world.is_leader()) return;
-  std::cout << device << "\nmatmul " << fixed(peak.flops / 1e9, 0) << " GFLOP/s, copy " << fixed(peak.bytes / 1e9, 1) << " GB/s\n\n"
+  std::cout << device << "\nmatmul " << fixed(peak.flops / 1e9, 0) << " GFLOP/s, copy " << fixed(peak.bytes / 1e9, 1)
+            << " GB/s\n\n"
             << "operation             ms a step   floor, ms   floor/time\n";
   for (const auto& [name, spent] : meter.costs) {
     const double floor = std::max(spent.flops / peak.flops, spent.bytes / peak.bytes);
-    std::cout << std::left << std::setw(20) << name << std::right << std::setw(11) << fixed(1e3 * spent.seconds / steps, 2) << std::setw(12)
-              << fixed(1e3 * floor / steps, 2) << std::setw(12) << fixed(100 * floor / spent.seconds, 0) << "%\n";
+    std::cout << std::left << std::setw(20) << name << std::right << std::setw(11)
+              << fixed(1e3 * spent.seconds / steps, 2) << std::setw(12) << fixed(1e3 * floor / steps, 2)
+              << std::setw(12) << fixed(100 * floor / spent.seconds, 0) << "%\n";
   }
 }
 

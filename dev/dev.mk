@@ -6,7 +6,7 @@
 # make fuzz, make bundle
 # dev/run_tests.sh says how each test program is started.
 
-.PHONY: test test-cpu test-emulated test-torch lint format bench bench-ops fuzz bundle cpu-tests emulated-tests gpu-tests
+.PHONY: test test-cpu test-emulated test-torch lint format bench bench-ops local-clipping fuzz bundle cpu-tests emulated-tests gpu-tests
 
 T := $(BUILD)/tests
 GTEST := -lgtest
@@ -16,6 +16,7 @@ CPU_KERNELS := $(wildcard kernels/cpu/*.cpp)
 
 # Test code is mostly GoogleTest's templates, and only the float64 reference in it needs to be fast.
 $(BUILD)/dev/tests/%.o: EXTRA = -O0
+$(call objects,dev/bench_ops.cpp dev/local_clipping.cpp): EXTRA = -O0
 $(call objects,dev/tests/ops_test.cpp): EXTRA = -O1
 
 # $(call variant,NAME,SOURCES): the objects of sources that are compiled again with other flags.
@@ -55,7 +56,7 @@ UBSAN := -fsanitize=undefined -fno-sanitize-recover=all
 EMULATED_FLAGS := $(filter-out -DWITH_CUDNN,$(CUDA_FLAGS)) -Wno-unknown-pragmas
 PRELUDE := -include dev/emulator/prelude.h -fno-strict-aliasing
 $(eval $(call variant_rule,ubsan,-O1 $(UBSAN)))
-$(eval $(call variant_rule,emulated,-O1 $(UBSAN) $(EMULATED_FLAGS) $$(if $$(filter %.cu dev/emulator/%,$$<),$(PRELUDE))))
+$(eval $(call variant_rule,emulated,-O2 $(UBSAN) $(EMULATED_FLAGS) $$(if $$(filter %.cu dev/emulator/%,$$<),$(PRELUDE))))
 $(BUILD)/dev/emulator/%.o: EXTRA = -O2 $(EMULATED_FLAGS)
 
 EMULATOR := $(call objects,$(filter-out %_test.cpp,$(wildcard dev/emulator/*.cpp)))
@@ -99,7 +100,7 @@ $(T)/gpu/ops_test: $(call objects,$(OP_TESTS)) $(CORE) $(BACKEND)
 	$(call step,link) $(LINK) $(CUDA_LIBS) -lgtest_main $(GTEST)
 $(T)/gpu/engine_test: $(call objects,$(ENGINE_TESTS)) $(CORE) $(BACKEND)
 	$(call step,link) $(LINK) $(CUDA_LIBS) $(GTEST)
-$(T)/gpu/bench_ops: $(call objects,dev/bench_ops.cpp) $(CORE) $(BACKEND)
+$(T)/gpu/bench_ops $(T)/gpu/local_clipping: $(T)/gpu/%: $(BUILD)/dev/%.cpp.o $(CORE) $(BACKEND)
 	$(call step,link) $(LINK) $(CUDA_LIBS)
 gpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(addprefix $(T)/gpu/,ops_test engine_test bench_ops)
 
@@ -127,7 +128,9 @@ test-torch: $(BIN)/train_gpt $(filter $(BUILD)/%,$(PYTHON))
 bench: $(BIN)/train_gpt $(filter $(BUILD)/%,$(PYTHON))
 	$(WITH_PYTHON) dev/twin/bench.py $(ARGS)
 bench-ops: $(T)/gpu/bench_ops
-	$< $(ARGS)
+	@$< $(ARGS)
+local-clipping: $(T)/gpu/local_clipping
+	@$(LAUNCH) -np $(or $(RANKS),4) $< $(ARGS)
 
 # ---- Linters ----
 
@@ -136,16 +139,17 @@ SHELL_FILES = .ci/run $(shell find scripts dev -name '*.sh')
 PYTHON_SOURCES = $(shell find data scripts dev -name '*.py' -not -path 'dev/python/*')
 
 format: $(LINT_TOOLS)/ruff
-	clang-format -i $(CPP_FILES)
+	@clang-format-14 -i $(CPP_FILES)
 	$(LINT_TOOLS)/ruff format --quiet .
 
 lint: $(LINT_TOOLS)/ruff $(BUILD)/sample_text.inc
-	clang-format --dry-run -Werror $(CPP_FILES)
+	@clang-format-14 --dry-run -Werror $(CPP_FILES)
 	shellcheck -x $(SHELL_FILES)
 	$(LINT_TOOLS)/ruff check --quiet .
 	$(LINT_TOOLS)/ruff format --quiet --check .
-	$(LINT_TOOLS)/mypy $(PYTHON_SOURCES)
-	BUILD='$(BUILD)' HAS='$(CUDA_PARTS)' dev/tidy.sh -std=c++20 -I. -I$(BUILD) $(LIB_FLAGS) $(MPI_FLAGS) $(CUDA_FLAGS) $(WARNINGS) -fopenmp
+	@$(LINT_TOOLS)/mypy $(PYTHON_SOURCES)
+	BUILD='$(BUILD)' HAS='$(CUDA_PARTS)' dev/tidy.sh -std=c++20 -I. -I$(BUILD) $(LIB_FLAGS) $(MPI_FLAGS) $(CUDA_FLAGS) $(WARNINGS) \
+	  -fopenmp-simd -Wno-deprecated-declarations
 
 # ---- libFuzzer on the readers of files: make fuzz ARGS=-max_total_time=600 ----
 

@@ -39,7 +39,8 @@ void read_checkpoint(const fs::path& folder) {
     text = to_text(json);
   });
   const Checkpoint checkpoint{folder, parse_manifest("manifest.json", text)};
-  for (const auto& saved : saved_states) read_all(checkpoint.manifest.settings.shape, checkpoint_source(checkpoint, saved.first));
+  for (const auto& saved : saved_states)
+    read_all(checkpoint.manifest.settings.shape, checkpoint_source(checkpoint, saved.first));
 }
 
 void read_pretrained(const fs::path& folder) { read_all(inspect_pretrained(folder).shape, pretrained_source(folder)); }
@@ -59,8 +60,12 @@ void read_vocabulary(const fs::path& folder) {
 
 struct Bench {
   const fs::path folder = fs::temp_directory_path() / cat("train_gpt_fuzz_", getpid());
-  std::vector<Target> targets = {{"manifest.json", read_checkpoint}, {"rank_00001.safetensors", read_checkpoint}, {"config.json", read_pretrained},
-                                 {"model.safetensors", read_pretrained}, {"data", read_data}, {"vocab.json", read_vocabulary}};
+  std::vector<Target> targets = {{"manifest.json", read_checkpoint},
+                                 {"rank_00001.safetensors", read_checkpoint},
+                                 {"config.json", read_pretrained},
+                                 {"model.safetensors", read_pretrained},
+                                 {"data", read_data},
+                                 {"vocab.json", read_vocabulary}};
 
   void put(const char* name, std::string_view bytes) const { File(folder / name, File::Mode::replace).write(bytes); }
 

@@ -25,16 +25,19 @@ static void compare(Job& job, int argc, char** argv) {
 
   const auto scale_for = [&](double length) { return std::min(1.0, setup.settings.clip / length); };
   double clipped_squares = 0, dot = 0;
-  std::cout << "The gradient's norm is " << fixed(norm, 3) << ", so every element should be scaled by " << fixed(scale_for(norm), 3) << ".\n";
+  std::cout << "The gradient's norm is " << fixed(norm, 3) << ", so every element should be scaled by "
+            << fixed(scale_for(norm), 3) << ".\n";
   for (size_t rank = 0; rank < squares.size(); ++rank) {
     const double scale = scale_for(std::sqrt(squares[rank]));
     clipped_squares += scale * scale * squares[rank];
     dot += scale * squares[rank];
-    std::cout << "  rank " << rank << " sees " << fixed(std::sqrt(squares[rank]), 3) << " and would scale by " << fixed(scale, 3) << "\n";
+    std::cout << "  rank " << rank << " sees " << fixed(std::sqrt(squares[rank]), 3) << " and would scale by "
+              << fixed(scale, 3) << "\n";
   }
   const double cosine = std::min(1.0, dot / norm / std::sqrt(clipped_squares));
-  std::cout << "The result would have norm " << fixed(std::sqrt(clipped_squares), 3) << " instead of " << fixed(norm * scale_for(norm), 3)
-            << ", and point " << fixed(std::acos(cosine) * 180 / M_PI, 1) << " degrees away from the gradient.\n";
+  std::cout << "The result would have norm " << fixed(std::sqrt(clipped_squares), 3) << " instead of "
+            << fixed(norm * scale_for(norm), 3) << ", and point " << fixed(std::acos(cosine) * 180 / M_PI, 1)
+            << " degrees away from the gradient.\n";
 }
 
 int main(int argc, char** argv) {

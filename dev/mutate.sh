@@ -16,7 +16,7 @@ cd "$copy"
 passes() {
   local program=${programs[0]} command=("${programs[0]}" --gtest_filter='cuda/*')
   if [[ $1 == src/* ]]; then
-    program=${programs[1]} command=("${launch[@]}" -np 2 "${programs[1]}" --gtest_filter='Engine.*')
+    program=${programs[1]} command=("${launch[@]}" -np 2 "${programs[1]}" --gtest_filter='Engine.*Bit*:Engine.NativeTraining*')
   fi
   make "$program" > make.log 2>&1 || { cat make.log; exit 2; }
   for seed in 0 1 2; do

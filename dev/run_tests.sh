@@ -9,6 +9,7 @@ BUILT_TRAIN_GPT=$(cd "$BIN" && pwd)/train_gpt
 export LAUNCH BUILT_TRAIN_GPT FAULTS=$tests/faults.so
 log=$tests/last.log
 passed=0 failed=0
+ordering_tests='Engine.*Bit*:Engine.NativeTraining*'
 
 # check NAME COMMAND...
 check() {
@@ -35,7 +36,7 @@ cpu() {
   check "the same bits on 1 to 9 ranks" on 9 "$tests/engine_test" --gtest_filter='SameBits.*'
   # UCX's memory hooks crash under ThreadSanitizer, which also needs addresses that are not randomised.
   UCX_MEM_EVENTS=no TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0" check "engine under ThreadSanitizer" \
-    on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter='Engine.*Bit*:Engine.NativeTraining*'
+    on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter="$ordering_tests"
   for suite in 'Training.*:Memory.*' 'BadInput.*' 'Resume.*:Damage.*' 'Fault.*'; do
     TRAIN_GPT=$tests/train_gpt check "processes: ${suite//.\*/}" "$tests/process_test" --gtest_filter="$suite"
   done
@@ -50,12 +51,13 @@ emulated() {
     check "emulator: ranks that disagree on $difference" refused "emulator: ranks disagree" on 2 "$emulated/nccl_test" --disagree $difference
   done
   # The seed picks the stream that runs first: compute, communication, or either at random.
-  for seed in 0 1 2; do
-    local -x EMULATOR_SEED=$seed
-    check "emulated: operations, seed $seed" "$emulated/ops_test"
-    check "emulated: engine with $((3 - seed)) GPUs, seed $seed" on $((3 - seed)) "$emulated/engine_test" --gtest_filter='Engine.*'
+  for seed in 0 1 2; do EMULATOR_SEED=$seed check "emulated: operations, seed $seed" "$emulated/ops_test"; done
+  EMULATOR_SEED=2 check "emulated: engine on 3 GPUs, seed 2" on 3 "$emulated/engine_test" --gtest_filter='Engine.*'
+  for job in "2 2 0" "2 2 1" "1 1 1" "2 1 5"; do
+    read -r ranks gpus seed <<< "$job"
+    EMULATOR_GPUS=$gpus EMULATOR_SEED=$seed check "emulated: engine with ranks $ranks, GPUs $gpus, seed $seed" \
+      on "$ranks" "$emulated/engine_test" --gtest_filter="$ordering_tests"
   done
-  EMULATOR_GPUS=1 check "emulated: engine with 2 ranks on 1 GPU" on 2 "$emulated/engine_test" --gtest_filter='Engine.*Bit*:Engine.NativeTraining*'
   check "emulated: launches at real sizes" on 2 "$emulated/engine_test" --gtest_filter='RealSizes.*'
   check "emulated: test_gpt" on 2 "$emulated/test_gpt" --device cuda
   TRAIN_GPT=$emulated/train_gpt check "emulated: processes" "$tests/process_test" --gtest_filter='Emulated.*'

@@ -17,7 +17,7 @@ template <class To, class From>
 HOST_DEVICE inline To same_bits(From value) {
   static_assert(sizeof(To) == sizeof(From));
   To result;
-  memcpy(&result, &value, sizeof result);
+  memcpy(&result, static_cast<const void*>(&value), sizeof result);
   return result;
 }
 

@@ -115,7 +115,7 @@ std::string diagnose(const Settings& settings, i64 ranks, const Budget& budget) 
 
 std::string in_bytes(double bytes) {
   if (bytes < 1000) return fixed(bytes, 0) + " B";
-  const char* unit = "kMGTPE";
-  for (bytes /= 1000; bytes >= 999.5 && unit[1]; bytes /= 1000) ++unit;
-  return cat(fixed(bytes, bytes < 9.995 ? 2 : bytes < 99.95 ? 1 : 0), " ", *unit, "B");
+  const int power = std::min(6, static_cast<int>(std::log10(bytes / 0.9995)) / 3);
+  bytes /= std::pow(1000, power);
+  return cat(fixed(bytes, bytes < 9.995 ? 2 : bytes < 99.95 ? 1 : 0), " ", " kMGTPE"[power], "B");
 }

@@ -2,17 +2,36 @@
 
 #include <atomic>
 #include <csignal>
-#include <initializer_list>
 
-static std::atomic<bool> signalled{false};
+namespace {
 
+constexpr int stop_signals[] = {SIGINT, SIGTERM, SIGUSR1};
+std::atomic<bool> handled{false};
+
+}  // namespace
+
+// The signals are blocked, and left pending until we look. No handler may run on a thread that computes:
+// oneDNN's matmul moves the stack pointer into the heap, where a handler's frame would overwrite live data.
+// The handler here is only for a thread that some library started before main.
 void catch_signals() {
-  struct sigaction action {};
-  action.sa_handler = [](int) { signalled = true; };
-  action.sa_flags = SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) sigaction(number, &action, nullptr);
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  for (const int number : stop_signals) {
+    sigaddset(&blocked, number);
+    std::signal(number, [](int) { handled = true; });
+  }
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+
   // A closed pipe or a limit on file sizes should fail one write, not end the run.
-  for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
 }
 
-bool stop_requested() { return signalled; }
+bool stop_requested() {
+  sigset_t pending;
+  sigpending(&pending);
+  for (const int number : stop_signals) {
+    if (sigismember(&pending, number)) return true;
+  }
+  return handled;
+}

@@ -6,7 +6,7 @@
 
 #include "src/comm/communicator.h"
 
-class Timeline final : public Device {
+class Timeline : public Device {
  public:
   struct Span {
     const char* name;

@@ -11,7 +11,7 @@
 namespace emulator {
 
 template <class... Parts>
-std::string text(Parts... parts) {
+std::string text(const Parts&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();

@@ -18,7 +18,10 @@ Group& world() { return *the_world; }
 
 Settings test_settings() {
   const char* device = std::getenv("TEST_DEVICE");
-  return awkward_settings(device && std::string(device) == "cuda" ? DeviceKind::cuda : DeviceKind::cpu);
+  if (!device || std::string(device) != "cuda") return awkward_settings(DeviceKind::cpu);
+  Settings settings = awkward_settings(DeviceKind::cuda);
+  settings.shape.heads = 1;  // The emulator's time goes on attention's blocks, one for each head.
+  return settings;
 }
 
 int main(int argc, char** argv) {

@@ -13,7 +13,7 @@ class Console {
   ~Console() { end_progress(); }
 
   void line(const std::string& text) {
-    std::cout << (std::exchange(progress_shown_, false) ? erase : "") << text << std::endl;
+    std::cout << (std::exchange(progress_shown_, false) ? erase : "") << text << '\n' << std::flush;
   }
 
   void warning(const std::string& text) {
@@ -35,7 +35,7 @@ class Console {
   static constexpr const char* erase = "\r\033[K";
 
   void end_progress() {
-    if (std::exchange(progress_shown_, false)) std::cout << std::endl;
+    if (std::exchange(progress_shown_, false)) std::cout << '\n' << std::flush;
   }
 
   const bool terminal_ = output_is_terminal();

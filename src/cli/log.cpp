@@ -25,7 +25,7 @@ std::string with_commas(i64 number) {
 }
 
 std::string duration(double seconds) {
-  const auto whole = static_cast<i64>(seconds + 0.5);
+  const i64 whole = std::llround(seconds);
   return whole < 60     ? cat(whole, "s")
          : whole < 3600 ? cat(whole / 60, "m ", whole % 60, "s")
                         : cat(whole / 3600, "h ", whole / 60 % 60, "m");

@@ -23,8 +23,8 @@ bool launcher_matches(const char* program, int ranks) {
   for (const auto& [size_variable, rank_variable, launcher] : launchers) {
     const char *size = std::getenv(size_variable), *rank = std::getenv(rank_variable);
     if (!size) continue;
-    if (ranks > 1 || std::atoi(size) <= 1) return true;
-    if (rank && std::atoi(rank) != 0) {
+    if (ranks > 1 || size == std::string("1")) return true;
+    if (rank && rank != std::string("0")) {
       std::this_thread::sleep_for(std::chrono::seconds(2));  // The first to exit would have the printer killed.
       return false;
     }

@@ -20,7 +20,7 @@ constexpr std::pair<std::string_view, const char*> other_formats[] = {{"\x1f\x8b
                                                                       {"\xfd"
                                                                        "7zXZ",
                                                                        "compressed with xz"},
-                                                                      {"BZh9", "compressed with bzip2"},
+                                                                      {"BZh91AY", "compressed with bzip2"},
                                                                       {"PK\x03\x04", "a zip archive"},
                                                                       {"PAR1\x15", "a Parquet file"}};
 

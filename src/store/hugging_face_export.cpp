@@ -64,12 +64,16 @@ void export_model(Trainer& trainer, const fs::path& folder) {
 
   group.on_leader([&] {
     writer->sync();
+    const bool replaces_a_model = is_there(folder / "config.json");
     rename_durably(temporary, folder / "model.safetensors");
     write_file(folder / "config.json", to_text(config_of(trainer.settings), 2) + "\n");
     const fs::path source = trainer.settings.tokenizer;
     for (const char* name : tokenizer_files) {
-      if (source.is_absolute() && is_there(source / name))
+      if (source.is_absolute() && is_there(source / name)) {
         write_file(folder / name, read_file(source / name, most_json_bytes));
+      } else if (replaces_a_model) {
+        fs::remove(folder / name);  // That model's tokenizer is not this one's.
+      }
     }
   });
 }

@@ -38,7 +38,7 @@ PretrainedModel read_config(const fs::path& path) {
 
 // The hub's files have bare names; save_pretrained puts "transformer." in front.
 std::string stored_name(const SafetensorsReader& file, const Parameter& parameter) {
-  const std::string prefixed = "transformer." + parameter.name;
+  std::string prefixed = "transformer." + parameter.name;
   if (file.entries().contains(prefixed)) return prefixed;
   const bool only_as_head = parameter.name == "wte.weight" && !file.entries().contains(parameter.name) &&
                             file.entries().contains("lm_head.weight");

@@ -1,5 +1,6 @@
 // What goes wrong during a run: signals, dead and frozen ranks, full disks, bad data, numbers that are not finite.
 #include <csignal>
+#include <thread>
 
 #include "dev/tests/process/process.h"
 
@@ -21,6 +22,20 @@ TEST_F(Fault, ASignalAtOneRankSavesAndStopsAll) {
     EXPECT_EQ(std::stoi(listing("run/checkpoints").back().substr(5)), step);
   }
   succeed(1, cat(endless, "-o straight --stop-after ", step));
+  EXPECT_EQ(results("run"), results("straight"));
+}
+
+// At this width most of them arrive inside oneDNN, where a signal handler would corrupt the heap.
+TEST_F(Fault, SignalsDuringMatmulsChangeNoBit) {
+  const std::string flags = "--layers 1 --width 256 -d 2048 -x 1000 -v 0 -g 0 -n 0 --threads 1 ";
+  start(1, flags + "-o run");
+  ASSERT_TRUE(wait_for_step("run", 1));
+  for (int i = 0; i < 100; ++i) {
+    kill(pid_of(0), SIGTERM);
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  ASSERT_EQ(finish().status, 0);
+  succeed(1, cat(flags, "-o straight --stop-after ", events("run", "end").at(0)["step"]));
   EXPECT_EQ(results("run"), results("straight"));
 }
 

@@ -55,6 +55,7 @@ TEST_F(Resume, TwoJobsCannotShareAFolder) {
   ASSERT_TRUE(wait_for_step("run", 1));
   const std::string second =
       cat("cd ", folder, " && ", variable("LAUNCH"), " -np 2 \"$TRAIN_GPT\" -o run --resume 2> second < /dev/null");
+  // NOLINTNEXTLINE(bugprone-command-processor): the harness runs one job at a time.
   EXPECT_EQ(WEXITSTATUS(std::system(second.c_str())), 2);
   EXPECT_TRUE(has(get(folder / "second"), "in use by another train_gpt"));
 }

@@ -34,7 +34,7 @@ TEST_F(Training, MatchesThePyTorchTwin) {
   ASSERT_EQ(steps.size(), twin["losses"].size());
   for (size_t i = 0; i < steps.size(); ++i) {
     EXPECT_NEAR(steps[i]["loss"], twin["losses"][i], 5e-6);
-    EXPECT_NEAR(steps[i]["grad_norm"].get<double>() / twin["grad_norms"][i].get<double>(), 1, 1e-4);
+    EXPECT_NEAR(steps[i]["grad_norm"].get<double>() / twin["grad_norms"][i].get<double>(), 1, 1e-5);
   }
   const SafetensorsReader model(folder / "model/model.safetensors");
   ASSERT_EQ(model.entries().size(), twin["weight_norms"].size());
@@ -43,7 +43,7 @@ TEST_F(Training, MatchesThePyTorchTwin) {
     model.read(name, 0, values);
     double squares = 0;
     for (const double value : values) squares += value * value;
-    EXPECT_NEAR(std::sqrt(squares) / twin["weight_norms"][name].get<double>(), 1, 1e-4) << name;
+    EXPECT_NEAR(std::sqrt(squares) / twin["weight_norms"][name].get<double>(), 1, 1e-5) << name;
   }
 }
 
@@ -108,7 +108,10 @@ TEST_F(Memory, ShardingTrainsWhatDoesNotFitUnsharded) {
 }
 
 TEST_F(Training, ExportThenImportIsExact) {
+  put(folder / "model/config.json", "of an earlier export");
+  put(folder / "model/vocab.json", "and its tokenizer");
   succeed(2, small + "-x 3 -o first --export model");
+  EXPECT_EQ(listing("model"), (std::vector<std::string>{"config.json", "model.safetensors"}));
   succeed(3, "-e model -i text.txt -b 2 -g 4 --val-batches 3 -x 0 -o second --export again");
   EXPECT_EQ(events("second", "end").at(0)["weights_hash"], events("first", "end").at(0)["weights_hash"]);
   EXPECT_EQ(events("second", "val").at(0)["loss"], events("first", "val").back()["loss"]);

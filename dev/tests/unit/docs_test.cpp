@@ -14,7 +14,8 @@ std::string all_text(std::initializer_list<fs::path> places) {
       continue;
     }
     for (const auto& entry : fs::recursive_directory_iterator(place)) {
-      if (entry.is_regular_file() && entry.path().extension() != ".png" && entry.path().extension() != ".pyc") text += get(entry.path());
+      if (entry.is_regular_file() && entry.path().extension() != ".png" && entry.path().extension() != ".pyc")
+        text += get(entry.path());
     }
   }
   return text;
@@ -27,7 +28,8 @@ std::vector<std::string> in_docs(const char* pattern) {
   std::vector<std::string> found;
   for (std::string line; std::getline(docs, line);) {
     if (has(line, "lm_eval") || has(line, "lm-eval")) continue;  // Another program's flags.
-    for (std::sregex_iterator match(line.begin(), line.end(), expression), end; match != end; ++match) found.push_back((*match)[1]);
+    for (std::sregex_iterator match(line.begin(), line.end(), expression), end; match != end; ++match)
+      found.push_back((*match)[1]);
   }
   EXPECT_FALSE(found.empty()) << pattern;
   return found;
@@ -47,12 +49,15 @@ TEST(Docs, NameEveryFlagAndNoOther) {
 }
 
 TEST(Docs, NameOnlyFilesThatExist) {
-  for (const std::string& path : in_docs(R"(\b((?:src|kernels|dev|scripts|docs)/[\w/.]*\w))")) EXPECT_TRUE(fs::exists(path)) << path;
-  for (const std::string& path : in_docs(R"(\]\(([\w/.-]+)[#)])")) EXPECT_TRUE(fs::exists(path) || fs::exists("docs/" + path)) << path;
+  for (const std::string& path : in_docs(R"(\b((?:src|kernels|dev|scripts|docs)/[\w/.]*\w))"))
+    EXPECT_TRUE(fs::exists(path)) << path;
+  for (const std::string& path : in_docs(R"(\]\(([\w/.-]+)[#)])"))
+    EXPECT_TRUE(fs::exists(path) || fs::exists("docs/" + path)) << path;
 }
 
 TEST(Docs, NameOnlyFunctionsThatExist) {
-  const std::string source = all_text({"src", "kernels"}), guides = all_text({"docs/how-it-works.md", "CONTRIBUTING.md"});
+  const std::string source = all_text({"src", "kernels"}),
+                    guides = all_text({"docs/how-it-works.md", "CONTRIBUTING.md"});
   for (const std::string& name : in_docs(R"(`([A-Z]\w+::\w+|[a-z]+_[a-z_]+)`)")) {
     if (!has(guides, "`" + name + "`") || name == "fully_shard") continue;
     const size_t colons = name.find("::");
