@@ -32,6 +32,14 @@ class Saver {
     return {};
   }
 
+  // For an error that ends the run though its steps so far are good, as when a data file goes bad.
+  [[noreturn]] void save_and_throw(i64 step, const Error& error) {
+    if (error.agreed && step > setup_.start_step()) {
+      if (const std::optional<Error> failure = try_save(step)) log_.warn(failure->what());
+    }
+    throw Error(error);
+  }
+
  private:
   Trainer& trainer_;
   const Setup& setup_;
