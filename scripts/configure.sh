@@ -39,7 +39,8 @@ find_compiler() {
   done
   if [[ $(uname) == Darwin ]]; then libs+=(-liconv); elif ! builds iconv.h 'iconv_open("", "")'; then libs+=(-liconv); fi
   if [[ -z ${CPU_ARCH:-} ]]; then
-    for CPU_ARCH in -march=native -mcpu=native ""; do builds cstddef "" $CPU_ARCH && break; done
+    # shellcheck disable=SC2086  # Each is a list of flags.
+    for CPU_ARCH in "-march=native -mprefer-vector-width=512" -mcpu=native ""; do builds cstddef "" $CPU_ARCH && break; done
   fi
 
   printf '#if !__has_include(WANTED)\n#error\n#endif\n' > "$scratch/has_header.h"

@@ -68,6 +68,14 @@ TEST_P(OpTest, Linear) {
   }
 }
 
+TEST_P(OpTest, LinearInLargeTiles) {
+  if (!device->is_host()) GTEST_SKIP() << "Only the CPU backend cuts products into tiles.";
+  const i64 M = 531, inputs = 523, outputs = 1037;
+  const Buffer in = input(M, inputs), weight = input(outputs, inputs, 1 / std::sqrt(inputs)), out = output(M, outputs);
+  device->run(Linear{.out = out, .in = in, .weight = weight});
+  EXPECT_TRUE(matches(out, reference::linear(in.given, weight.given, {}, inputs)));
+}
+
 // As when sampling, where one row of the activations meets the head.
 TEST_P(OpTest, LinearOnAnUnalignedRow) {
   const Buffer in = input(3, 13), weight = input(128, 13), out = output(1, 128);

@@ -1,5 +1,6 @@
 // Causal attention. A task is one head of one sequence. It takes the queries a tile at a time and scores
 // each tile against the keys up to its diagonal, so no (T, T) matrix exists and half the work is skipped.
+// Scores are stored as (keys, queries): each query's maximum and sum then stay in one lane of a vector.
 #include "kernels/cpu/backend.h"
 
 namespace cpu {
@@ -12,17 +13,10 @@ i64 head_offset(const AttentionShape& shape, i64 index, i64 row_width) {
   return index / shape.H * shape.T * row_width + index % shape.H * shape.D;
 }
 
-// Turns raw scores into exp(score * scale - shift) where a query may look, and 0 where it may not.
-float exponentiate(float* row, i64 visible, i64 keys, float scale, float shift) {
-  float sum = 0;
-  // The loop covers the masked scores too: a length that ends on a tile leaves no scalar remainder.
-#pragma omp simd reduction(+ : sum)
-  for (int j = 0; j < static_cast<int>(keys); ++j) {
-    const float p = exp_nonpositive(row[j] * scale - shift);
-    row[j] = j < static_cast<int>(visible) ? p : 0;
-    sum += row[j];
-  }
-  return sum;
+// K Q' for the queries from `first` on, with minus infinity where a query may not look.
+void score(float* scores, const float* q, const float* k, i64 D, i64 first, i64 queries) {
+  gemm(scores, queries, {k, D}, {q + first * D, D, true}, {first + queries, queries, D});
+  for (i64 i = 1; i < queries; ++i) std::fill_n(scores + (first + i) * queries, i, -INFINITY);
 }
 
 template <class Value>
@@ -36,17 +30,22 @@ void forward_head(Team& team, const Attention& op, i64 head) {
 
   for (i64 first = 0; first < T; first += query_tile) {
     const i64 queries = std::min(query_tile, T - first), keys = first + queries;
-    float inverse_sums[query_tile];
-    gemm(p, keys, {q + first * D, D}, {k, D, true}, {queries, keys, D});
-    for (i64 i = 0; i < queries; ++i) {
-      const float largest = maximum(p + i * keys, first + i + 1) * scale;
-      const float sum = exponentiate(p + i * keys, first + i + 1, keys, scale, largest);
-      inverse_sums[i] = 1 / sum;
-      op.log_sums.as<float>()[head * T + first + i] = largest + std::log(sum);
+    float largest[query_tile], sums[query_tile] = {};
+    score(p, q, k, D, first, queries);
+    std::copy_n(p, queries, largest);
+    for (const float* row = p; row < p + keys * queries; row += queries) {
+#pragma omp simd
+      for (i64 i = 0; i < queries; ++i) largest[i] = largest[i] > row[i] ? largest[i] : row[i];
     }
-    gemm(out + first * D, D, {p, keys}, {v, D}, {queries, D, keys});
+    for (float* row = p; row < p + keys * queries; row += queries) {
+#pragma omp simd
+      for (i64 i = 0; i < queries; ++i) sums[i] += row[i] = exp_nonpositive((row[i] - largest[i]) * scale);
+    }
+    gemm(out + first * D, D, {p, queries, true}, {v, D}, {queries, D, keys});
     for (i64 i = 0; i < queries; ++i) {
-      for (i64 d = 0; d < D; ++d) out[(first + i) * D + d] *= inverse_sums[i];
+      const float inverse = 1 / sums[i];
+      for (i64 d = 0; d < D; ++d) out[(first + i) * D + d] *= inverse;
+      op.log_sums.as<float>()[head * T + first + i] = largest[i] * scale + std::log(sums[i]);
     }
   }
   convert(op.out.as<Value>() + head_offset(op.shape, head, C), C, out, D, T, D);
@@ -68,21 +67,27 @@ void backward_head(Team& team, const AttentionBackward& op, i64 head) {
 
   for (i64 first = 0; first < T; first += query_tile) {
     const i64 queries = std::min(query_tile, T - first), keys = first + queries;
-    gemm(p, keys, {q + first * D, D}, {k, D, true}, {queries, keys, D});
-    gemm(d_s, keys, {d_out + first * D, D}, {v, D, true}, {queries, keys, D});
+    const float* log_sums = op.log_sums.as<float>() + head * T + first;
+    float deltas[query_tile];
     for (i64 i = 0; i < queries; ++i) {
-      const i64 t = first + i;
-      const Value* out = op.out.as<Value>() + plain + t * C;
+      const Value* out = op.out.as<Value>() + plain + (first + i) * C;
       float delta = 0;
 #pragma omp simd reduction(+ : delta)
-      for (i64 d = 0; d < D; ++d) delta += d_out[t * D + d] * widen(out[d]);
-      exponentiate(p + i * keys, t + 1, keys, scale, op.log_sums.as<float>()[head * T + t]);
-#pragma omp simd
-      for (i64 j = i * keys; j < (i + 1) * keys; ++j) d_s[j] = p[j] * (d_s[j] - delta) * scale;
+      for (i64 d = 0; d < D; ++d) delta += d_out[(first + i) * D + d] * widen(out[d]);
+      deltas[i] = delta;
     }
-    gemm(d_q + first * D, D, {d_s, keys}, {k, D}, {queries, D, keys});
-    gemm(d_k, D, {d_s, keys, true}, {q + first * D, D}, {keys, D, queries, true});
-    gemm(d_v, D, {p, keys, true}, {d_out + first * D, D}, {keys, D, queries, true});
+    score(p, q, k, D, first, queries);
+    gemm(d_s, queries, {v, D}, {d_out + first * D, D, true}, {keys, queries, D});
+    for (i64 row = 0; row < keys * queries; row += queries) {
+#pragma omp simd
+      for (i64 i = 0; i < queries; ++i) {
+        p[row + i] = exp_nonpositive(p[row + i] * scale - log_sums[i]);
+        d_s[row + i] = p[row + i] * (d_s[row + i] - deltas[i]) * scale;
+      }
+    }
+    gemm(d_q + first * D, D, {d_s, queries, true}, {k, D}, {queries, D, keys});
+    gemm(d_k, D, {d_s, queries}, {q + first * D, D}, {keys, D, queries, true});
+    gemm(d_v, D, {p, queries}, {d_out + first * D, D}, {keys, D, queries, true});
   }
   for (int part = 0; part < 3; ++part) {
     convert(op.d_qkv.as<Value>() + packed + part * C, 3 * C, d_q + part * T * D, D, T, D);

@@ -49,14 +49,6 @@ inline float exp_nonpositive(float x) {
   return x < -60 ? 0 : taylor * power;
 }
 
-template <class T>
-float maximum(const T* values, i64 count) {
-  float result = -INFINITY;
-#pragma omp simd reduction(max : result)
-  for (i64 i = 0; i < count; ++i) result = result > widen(values[i]) ? result : widen(values[i]);
-  return result;
-}
-
 // Safe to call from several threads at once.
 inline void add_exactly(ExactSum& sum, float value) {
   const ExactSum::Term term = ExactSum::split(value);

@@ -2,6 +2,17 @@
 #include "kernels/cpu/backend.h"
 
 namespace cpu {
+namespace {
+
+template <class T>
+float maximum(const T* values, i64 count) {
+  float result = -INFINITY;
+#pragma omp simd reduction(max : result)
+  for (i64 i = 0; i < count; ++i) result = result > widen(values[i]) ? result : widen(values[i]);
+  return result;
+}
+
+}  // namespace
 
 void run(Team& team, const CrossEntropy& op) {
   with_type(op.logits, [&]<class T>(T) {

@@ -49,7 +49,7 @@ TEST(Docs, NameEveryFlagAndNoOther) {
 }
 
 TEST(Docs, NameOnlyFilesThatExist) {
-  for (const std::string& path : in_docs(R"(\b((?:src|kernels|dev|scripts|docs)/[\w/.]*\w))"))
+  for (const std::string& path : in_docs(R"(\b((?:src|kernels|dev|scripts|docs)/[\w/.-]*\w))"))
     EXPECT_TRUE(fs::exists(path)) << path;
   for (const std::string& path : in_docs(R"(\]\(([\w/.-]+)[#)])"))
     EXPECT_TRUE(fs::exists(path) || fs::exists("docs/" + path)) << path;
