@@ -42,6 +42,14 @@ bool launcher_matches(const char* program, int ranks) {
   return true;
 }
 
+// MPI is only given host memory, but a CUDA-aware one asks CUDA about every pointer. That is not allowed
+// from a task in a CUDA stream, which is where mpi_transport.cpp calls it.
+void keep_mpi_off_the_gpu() {
+  setenv("MPIR_CVAR_ENABLE_GPU", "0", 0);        // MPICH
+  setenv("OMPI_MCA_opal_cuda_support", "0", 0);  // Open MPI 4
+  setenv("OMPI_MCA_accelerator", "null", 0);     // Open MPI 5
+}
+
 int run_connected(const char* program, const std::function<void(Job&)>& body) {
   Group world(MPI_Comm_c2f(MPI_COMM_WORLD));
   if (!launcher_matches(program, world.size())) return 2;
@@ -59,6 +67,7 @@ int run_connected(const char* program, const std::function<void(Job&)>& body) {
 }  // namespace
 
 int run_job(const char* program, const std::function<void(Job&)>& body) {
+  keep_mpi_off_the_gpu();
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   if (provided < MPI_THREAD_SERIALIZED) abort_job("this MPI was built without thread support. Use MPICH or Open MPI.");
