@@ -25,7 +25,7 @@ GPUS = $(if $(FOUND_NVCC),$(filter-out 0,$(shell nvidia-smi -L 2>/dev/null | gre
 
 SEARCH := CXX MPICXX MPIRUN NVCC CUDA_HOME CPU_ARCH NO_CUDA NO_NCCL NO_CUDNN NO_ONEDNN NO_OPENMP
 INPUTS := $(subst ',,$(foreach name,$(SEARCH) CXXFLAGS LDFLAGS CUDA_ARCH CONDA_PREFIX,$($(name));)) \
-          $(realpath $(shell command -v $(or $(MPIRUN),mpirun); command -v nvcc) /usr/local/cuda/bin/nvcc /usr/include/dnnl.h)
+          $(realpath $(shell command -v $(or $(MPIRUN),mpirun); command -v nvcc || true) /usr/local/cuda/bin/nvcc /usr/include/dnnl.h)
 
 $(BUILD)/inputs: FORCE
 	@mkdir -p $(@D)

@@ -1,15 +1,22 @@
 // Softmax, cross-entropy and its gradient, in one visit to each row of logits.
+#include <array>
+
 #include "kernels/cpu/backend.h"
 
 namespace cpu {
 namespace {
 
+// A maximum for each lane, because clang does not vectorise a reduction to one.
 template <class T>
 float maximum(const T* values, i64 count) {
-  float result = -INFINITY;
-#pragma omp simd reduction(max : result)
-  for (i64 i = 0; i < count; ++i) result = result > widen(values[i]) ? result : widen(values[i]);
-  return result;
+  std::array<float, 64> lanes;
+  lanes.fill(-INFINITY);
+  for (i64 first = 0; first < count; first += std::ssize(lanes)) {
+    const i64 used = std::min<i64>(std::ssize(lanes), count - first);
+#pragma omp simd
+    for (i64 i = 0; i < used; ++i) lanes[i] = std::max(lanes[i], widen(values[first + i]));
+  }
+  return *std::max_element(lanes.begin(), lanes.end());
 }
 
 }  // namespace
