@@ -7,6 +7,7 @@ tests=$(cd "$BUILD/tests" && pwd)
 read -ra launch <<< "$LAUNCH"
 BUILT_TRAIN_GPT=$(cd "$BIN" && pwd)/train_gpt
 export LAUNCH BUILT_TRAIN_GPT FAULTS=$tests/faults.so
+export GTEST_COLOR=no  # Open MPI gives its ranks a terminal, and colours would hide the counts.
 log=$tests/last.log
 passed=0 failed=0
 ordering_tests='Engine.*Bit*:Engine.NativeTraining*'
