@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Packs what dev/gpu_check.sh runs, MPICH's launcher, and every library they need except NVIDIA's, into a folder
+# Packs what dev/gpu_check.sh runs, MPICH's launcher, and every library they need except NVIDIA's, into an archive
 # that works on any x86-64 Linux with AVX2. `make bundle` runs it.
-# Usage: dev/bundle.sh BUILD_FOLDER BUNDLE_FOLDER
+# Usage: dev/bundle.sh BUILD_FOLDER ARCHIVE
 set -euo pipefail
 
-build=$1 bundle=$2
+build=$1 archive=$2 bundle=$1/bundle
 hydra=$(command -v mpiexec.hydra) || { echo "A bundle needs a build with MPICH." >&2; exit 2; }
 rm -rf "$bundle"
 mkdir -p "$bundle/lib"
@@ -28,4 +28,5 @@ add hydra_pmi_proxy "$(dirname "$(readlink -f "$hydra")")/hydra_pmi_proxy"
 # NVIDIA's libraries ask for these, and the other machine's would not match this C library.
 for name in libdl.so.2 librt.so.1 libpthread.so.0 libutil.so.1; do cp -L "$("${CXX:-c++}" -print-file-name=$name)" "$bundle/lib"; done
 
-echo "$bundle holds $(du -sm "$bundle" | cut -f1) MiB. Copy it with the sources, and there run: dev/gpu_check.sh --bundle $bundle"
+tar -czf "$archive" -C "$build" bundle
+echo "$archive takes $(du -m "$archive" | cut -f1) MiB. Copy it with the sources, and there run: dev/gpu_check.sh --bundle $archive"

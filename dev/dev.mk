@@ -106,7 +106,7 @@ gpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(addprefix $(T)/gpu/,ops_test engin
 
 bundle:
 	$(MAKE) BUILD=$(BUILD)/variants/portable BIN=$(BUILD)/variants/portable CPU_ARCH=-march=x86-64-v3 NO_ONEDNN=1 gpu-tests
-	dev/bundle.sh $(BUILD)/variants/portable $(BUILD)/bundle
+	dev/bundle.sh $(BUILD)/variants/portable $(BUILD)/bundle.tar.gz
 
 # ---- Python ----
 

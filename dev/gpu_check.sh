@@ -2,10 +2,10 @@
 # Checks and measures the CUDA backend on a real GPU, in under 8 minutes once built, and ends with a table.
 # A part that fails or cannot run does not stop the others. Each part's output is kept under OUT (runs/gpu_check).
 #
-#   dev/gpu_check.sh                          builds what it needs
-#   dev/gpu_check.sh --bundle build/bundle    uses what `make bundle` packed: no compiler, MPI or network needed
-#   dev/gpu_check.sh --device cpu             a rehearsal, on small models
-#   dev/gpu_check.sh --only 'speed|operation' only the parts whose names match
+#   dev/gpu_check.sh                                 builds what it needs
+#   dev/gpu_check.sh --bundle build/bundle.tar.gz    uses what `make bundle` packed: no compiler, MPI or network needed
+#   dev/gpu_check.sh --device cpu                    a rehearsal, on small models
+#   dev/gpu_check.sh --only 'speed|operation'        only the parts whose names match
 set -uo pipefail
 
 cd "$(dirname "$0")/.." || exit
@@ -13,15 +13,18 @@ device=cuda bundle="" only=.
 while (($# > 0)); do
   case $1:${2:-} in
     --device:cpu | --device:cuda) device=$2 ;;
-    --bundle:?*) bundle=$(cd "$2" && pwd) || exit 2 ;;
+    --bundle:?*) bundle=$2 ;;
     --only:?*) only=$2 ;;
     *) sed -n '2,8s/^# \?//p' "$0" >&2; exit 2 ;;
   esac
   shift 2
 done
 
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
 if [[ -n $bundle ]]; then
-  programs=$bundle tests=$bundle LAUNCH=$bundle/mpirun
+  tar -xzf "$bundle" -C "$work" || exit 2
+  programs=$work/bundle tests=$work/bundle LAUNCH=$work/bundle/mpirun
 else
   make gpu-tests || exit
   programs=$PWD tests=$PWD/build/tests/gpu LAUNCH=$(sed -n 's/^LAUNCH := //p' build/config.mk)
@@ -32,8 +35,6 @@ source scripts/launch.sh
 read -ra launcher <<< "$LAUNCH"
 python=${PYTHON:-python3}
 out=${OUT:-runs/gpu_check}
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
 mkdir -p "$out"
 
 # A bundle leaves NVIDIA's libraries to this machine: PyTorch's wheels first, which belong together, then the toolkit.

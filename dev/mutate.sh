@@ -9,7 +9,7 @@ make "${programs[@]}" > /dev/null
 read -ra launch <<< "$(sed -n 's/^LAUNCH := //p' build/config.mk)"
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-tar -cf - --exclude build/venv --exclude build/variants --exclude build/bundle Makefile build data dev kernels scripts src ./*.cu | tar -xf - -C "$copy"
+tar -cf - --exclude build/venv --exclude build/variants --exclude build/bundle.tar.gz Makefile build data dev kernels scripts src ./*.cu | tar -xf - -C "$copy"
 cd "$copy"
 
 # passes FILE: runs the tests that cover it, under each kind of schedule.
