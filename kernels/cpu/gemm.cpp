@@ -23,6 +23,7 @@ const char* cpu_matmul_library() { return "plain loops"; }
 void cpu::gemm(float* c, i64 c_stride, Factor<float> a, Factor<float> b, Product product) {
   // A block of b is copied into rows that are contiguous, so the innermost loop vectorises however b is stored.
   constexpr i64 side = 64;
+  const i64 step = a.transposed ? a.stride : 1;
   float block[side][side];
   for (i64 col = 0; col < product.n; col += side) {
     const i64 cols = std::min(side, product.n - col);
@@ -32,9 +33,10 @@ void cpu::gemm(float* c, i64 c_stride, Factor<float> a, Factor<float> b, Product
         for (i64 j = 0; j < side; ++j) block[k][j] = j < cols ? *b.from(depth + k, col + j).data : 0;
       }
       for (i64 row = 0; row < product.m; ++row) {
+        const float* factors = a.from(row, depth).data;
         float sums[side] = {};
         for (i64 k = 0; k < depths; ++k) {
-          const float factor = *a.from(row, depth + k).data;
+          const float factor = factors[k * step];
 #pragma omp simd
           for (i64 j = 0; j < side; ++j) sums[j] += factor * block[k][j];
         }
