@@ -155,12 +155,13 @@ lint: $(LINT_TOOLS)/ruff $(BUILD)/sample_text.inc
 
 FUZZ_SOURCES := dev/fuzz_readers.cpp $(addprefix src/,layout.cpp cli/flags.cpp cli/defaults.cpp cli/saved_settings.cpp data/corpus.cpp \
                   data/text.cpp data/vocabulary.cpp store/file.cpp store/safetensors.cpp store/manifest.cpp \
-                  store/checkpoint_load.cpp store/hugging_face_import.cpp)
-FUZZ_FLAGS := -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -ffunction-sections
+                  store/checkpoint_load.cpp store/hugging_face_import.cpp state.cpp)
+FUZZ_FLAGS := -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
 $(BUILD)/fuzz/%.o: % $(BUILD)/sample_text.inc
 	$(call step,fuzz) clang++ $(FUZZ_FLAGS) -I. -I$(BUILD) $(LIB_FLAGS) -MMD -MP -c $< -o $@
+# These files also hold code for ranks and devices, which the fuzzer never calls, and so does not link.
 $(T)/fuzz_readers: $(call variant,fuzz,$(FUZZ_SOURCES))
-	$(call step,link) clang++ $(FUZZ_FLAGS) $^ -o $@ -Wl,--gc-sections
+	$(call step,link) clang++ $(FUZZ_FLAGS) $^ -o $@ -no-pie -Wl,--unresolved-symbols=ignore-all
 fuzz: $(T)/fuzz_readers
 	mkdir -p $(BUILD)/fuzz/corpus
 	$< -max_total_time=60 -max_len=16384 -artifact_prefix=$(BUILD)/fuzz/ $(ARGS) $(BUILD)/fuzz/corpus
