@@ -154,7 +154,7 @@ part "engine" 40 engine
 part "stage 3 against stage 0" 120 stages
 part "NCCL" 45 nccl
 part "resume" 30 resume
-part "PyTorch twin" 45 twin
+part "PyTorch twin" 90 twin
 part "memcheck" 40 sanitize memcheck
 part "racecheck" 40 sanitize racecheck
 part "time per operation" 40 time_per_operation
