@@ -23,7 +23,7 @@ const char* cpu_matmul_library() { return "plain loops"; }
 void cpu::gemm(float* c, i64 c_stride, Factor<float> a, Factor<float> b, Product product) {
   // A block of b is copied into rows that are contiguous, so the innermost loop vectorises however b is stored.
   constexpr i64 side = 64;
-  const i64 step = a.transposed ? a.stride : 1;
+  const i64 step = a.transposed ? a.stride : 1;  // With a.from() in the loop over k, g++ makes scalar code.
   float block[side][side];
   for (i64 col = 0; col < product.n; col += side) {
     const i64 cols = std::min(side, product.n - col);
