@@ -110,7 +110,7 @@ void run(Job& job, const CommandLine& line) {
 int main(int argc, char** argv) {
   hold_signals();
   const CommandLine line(argc, argv);
-  Job job(line.settings.timeout);
+  Job job(line.settings.timeout, line.trains());
   try {
     if (line.accept(job.world)) line.settings.plan ? print_plan(job.world, line) : run(job, line);
     return job.succeed();

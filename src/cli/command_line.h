@@ -12,6 +12,7 @@ struct CommandLine {
   // Throws on every rank if any rank's flags are wrong, or differ from the others'. Returns false if there is nothing
   // to run, because it has answered --help or --version.
   bool accept(Group& world) const;
+  bool trains() const { return reply.empty() && !error && !settings.plan; }
 
   std::string program;
   Arguments arguments;

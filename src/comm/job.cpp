@@ -83,7 +83,23 @@ void refuse_lone_processes() {
   }
 }
 
-MPI_Comm start_mpi(double timeout) {
+// A shell that Slurm opens is one task of a job step, and whatever it starts inherits that task's variables. MPI would
+// then wait for the step's other tasks, which are not running this program.
+void leave_slurm_shell() {
+  const bool under_mpirun = std::getenv("MPI_LOCALNRANKS") || std::getenv("OMPI_COMM_WORLD_SIZE");
+  if (under_mpirun || !std::getenv("SLURM_PTY_PORT")) return;
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry; ++entry) {
+    const std::string_view variable = *entry;
+    if (variable.starts_with("PMI") || variable.starts_with("SLURM_"))
+      names.emplace_back(variable.substr(0, variable.find('=')));
+  }
+  for (const std::string& name : names) unsetenv(name.c_str());
+}
+
+MPI_Comm start_mpi(double timeout, bool trains) {
+  if (!trains) leave_slurm_shell();
+
   // MPI is only given host memory, but a CUDA-aware one asks CUDA about every pointer. That is not allowed
   // from a task in a CUDA stream, which is where mpi_communicator.cpp calls it.
   setenv("MPIR_CVAR_ENABLE_GPU", "0", 0);        // MPICH
@@ -106,8 +122,8 @@ MPI_Comm start_mpi(double timeout) {
 
 }  // namespace
 
-Job::Job(double timeout_seconds) : world(start_mpi(timeout_seconds), timeout_seconds) {
-  if (world.size() == 1) refuse_lone_processes();
+Job::Job(double timeout_seconds, bool trains) : world(start_mpi(timeout_seconds, trains), timeout_seconds) {
+  if (trains && world.size() == 1) refuse_lone_processes();
 }
 
 void Job::abort_if_alone(const std::exception& exception) const {

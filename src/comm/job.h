@@ -8,8 +8,9 @@
 
 class Job {
  public:
-  // Starts MPI. If the launcher started ranks that cannot see each other, this ends the process with status 2.
-  explicit Job(double timeout_seconds = 600);
+  // Starts MPI. If the launcher started ranks that cannot see each other, this ends the process with status 2,
+  // unless it only has a question to answer, such as --help or --plan.
+  explicit Job(double timeout_seconds = 600, bool trains = true);
 
   // Aborts the job unless the error is an agreed one.
   void abort_if_alone(const std::exception& exception) const;
