@@ -60,6 +60,16 @@ void publish(const fs::path& folder) {
   fs::remove_all(staged, failed);
 }
 
+// Some programs look for the token that ends an answer in config.json, and others in generation_config.json, so the two
+// must agree. The second may list several. Unless the config has a list too, it gets the first of them.
+void take_stop_token(Json& config, const std::map<std::string, std::string>& files) {
+  const auto file = files.find("generation_config.json");
+  const Json generation = file == files.end() ? Json() : try_json(file->second);
+  const Json stops = generation.is_object() ? generation.value("eos_token_id", Json()) : Json();
+  if (stops.empty()) return;
+  config["eos_token_id"] = stops.is_array() && !config["eos_token_id"].is_array() ? stops[0] : stops;
+}
+
 }  // namespace
 
 // The files other than the weights and the config, by name.
@@ -69,6 +79,7 @@ std::map<std::string, std::string> Export::side_files() const {
   const auto copy = [&](const fs::path& source, const char* name) {
     if (source.is_absolute() && is_there(source / name)) files.emplace(name, read_file(source / name, most_json_bytes));
   };
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) copy(chat_sources[0], name);
   for (const fs::path& source : chat_sources) {
     for (const char* name : {"chat_template.jinja", "generation_config.json"}) copy(source, name);
   }
@@ -91,6 +102,7 @@ void Export::write_beside_weights(const fs::path& staged) const {
   const bool byte_level = tokenizer == byte_tokenizer;
   const Json separator = byte_level ? Json() : Json(Vocabulary(tokenizer, config.vocab).start().front());
   for (const char* key : {"bos_token_id", "eos_token_id"}) json.emplace(key, separator);  // The source's own stay.
+  take_stop_token(json, side_files());
   json.update({{"torch_dtype", type == Type::bf16 ? "bfloat16" : "float32"},
                {byte_level_key, byte_level},
                {files_key, {"config.json", "model.safetensors"}}});

@@ -70,6 +70,23 @@ TEST_F(Llama, RowsThatCountNothingChangeNothing) {
   EXPECT_EQ(events("empty", "end").at(0)["state_hash"], events("untrained", "end").at(0)["state_hash"]);
 }
 
+TEST_F(Llama, AnExportStopsWhereItsConversationsDo) {
+  put_rows("base/rows.bin", 6, 7);
+  put(folder / "base/vocab.json", R"({"a": 0})");
+  put(folder / "base/tokenizer_config.json", R"({"eos_token": "a"})");
+  succeed(1, model + "--vocab 23 -i base/rows.bin -x 0 -n 0 --export model");
+  EXPECT_EQ(Json::parse(get(folder / "model/config.json"))["eos_token_id"], 0);
+
+  put_rows("chat/rows.bin", 6, 7);
+  const std::pair<const char*, const char*> files[] = {{"tokenizer_config.json", R"({"eos_token": "end"})"},
+                                                       {"special_tokens_map.json", R"({"eos_token": "end"})"},
+                                                       {"generation_config.json", R"({"eos_token_id": [22, 0]})"}};
+  for (const auto& [name, text] : files) put(folder / "chat" / name, text);
+  succeed(2, "-e model -i chat/rows.bin -x 1 -n 0 --export tuned");
+  for (const auto& [name, text] : files) EXPECT_EQ(get(folder / "tuned" / name), text);
+  EXPECT_EQ(Json::parse(get(folder / "tuned/config.json"))["eos_token_id"], 22);
+}
+
 TEST_F(Llama, DataFromAnotherTokenizerIsReported) {
   put(folder / "data/vocab.json", R"({"a": 0, "b": 1, "c": 2})");
   put(folder / "data/old.bin", wide_file(std::vector<std::uint32_t>(99, 1)));
