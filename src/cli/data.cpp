@@ -64,10 +64,9 @@ void Data::open(Settings& settings) {
 // A model that has weights already knows what its tokens mean. A new one learns that from the data.
 void Data::settle_tokenizer(const Origin& origin, Settings& settings, Notices& notices) {
   std::string& tokenizer = settings.tokenizer;
-  const bool has_weights = origin.pretrained || origin.checkpoint;
   // A model that came without tokenizer files still shows by its vocabulary that it has a tokenizer somewhere.
   const bool is_large = settings.model.vocab >= (settings.model.is_llama() ? 257 : 50257);
-  const bool is_bpe = has_weights && tokenizer != byte_tokenizer && (!tokenizer.empty() || is_large);
+  const bool is_bpe = origin.has_weights && tokenizer != byte_tokenizer && (!tokenizer.empty() || is_large);
   const bool trains_nothing = settings.data.train.empty() && (settings.optimizer.steps == 0 || settings.plan);
   const bool only_validates = trains_nothing && !settings.data.val.empty();
   const Corpus& data = only_validates ? val : train;

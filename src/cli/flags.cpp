@@ -13,7 +13,7 @@ std::vector<Flag> flags_of(Settings& s) {
   // clang-format off
   add("Model", {
     {"model", "e", training, text(s.model_name, "NAME|FOLDER"),
-     "tiny (default), d6 ... d84, gpt3:cN, llama:tiny ... llama:13b; a Hugging Face folder; or a checkpoint's weights"},
+     "tiny (default), d6 ... d84, gpt3:cN, llama:tiny ... llama:70b; a Hugging Face folder; or a checkpoint's weights"},
     {"layers", "", shape, whole(s.model.layers, 1, largest_model.layers), "Overrides the named size's"},
     {"heads", "", shape, whole(s.model.heads, 1, largest_model.heads), "Overrides the named size's"},
     {"kv-heads", "", shape, whole(s.model.kv_heads, 1, largest_model.kv_heads), "For a Llama size: key and value heads"},

@@ -23,6 +23,16 @@ void adopt_model(Settings& settings, const ModelConfig& own, bool has_weights) {
   }
 }
 
+// A plan needs only a model's config.json, so it can be made before the weights are fetched.
+void adopt_config(Settings& settings, const fs::path& folder) {
+  const fs::path path = folder / "config.json";
+  use_json(path, read_file(path, most_json_bytes), [&](const Json& json) {
+    adopt_model(settings, read_config(path, json), true);
+    if (holds_vocabulary(folder)) settings.tokenizer = fs::canonical(folder);
+    if (json.value(byte_level_key, false)) settings.tokenizer = byte_tokenizer;
+  });
+}
+
 // Opens a checkpoint, or a run's newest one. Returns nothing if the path is neither. It changes nothing there.
 std::optional<Checkpoint> open_checkpoint_or_run(Group& world, const fs::path& path, Notices& notices) {
   const std::string kind = world.ask_leader([&] {
@@ -42,8 +52,8 @@ std::optional<Checkpoint> open_checkpoint_or_run(Group& world, const fs::path& p
                 "model file, first ", convert);
   }
   throw Error("--model ", model, " is neither a folder nor a size (tiny, d6, d12, d24 ... d84, gpt3:c384 ... ",
-              "gpt3:c12288, llama:tiny, llama:135m, llama:1b, llama:8b, llama:13b). To fetch a model of that name, ",
-              convert);
+              "gpt3:c12288, llama:tiny, llama:135m, llama:1b, llama:8b, llama:13b, llama:70b). To fetch a model ",
+              "of that name, ", convert);
 }
 
 }  // namespace
@@ -63,6 +73,7 @@ void Origin::use(Group& world, Checkpoint found) {
     found.require_cover(make_layout(saved.model, 1));
   });
   checkpoint = std::move(found);
+  has_weights = true;
 }
 
 // The saved settings take the place of the defaults, and the command line goes on top of them.
@@ -105,10 +116,18 @@ void Origin::open_model(Group& world, Settings& settings, Notices& notices) {
     use(world, *found);
   }
 
+  has_weights = true;
   world.agree([&] {
-    if (!checkpoint) pretrained.emplace(path);
-    adopt_model(settings, checkpoint ? saved.model : pretrained->config, true);
-    settings.tokenizer = checkpoint ? saved.tokenizer : pretrained->tokenizer;
+    if (checkpoint) {
+      adopt_model(settings, saved.model, true);
+      settings.tokenizer = saved.tokenizer;
+    } else if (settings.plan) {
+      adopt_config(settings, path);
+    } else {
+      pretrained.emplace(path);
+      adopt_model(settings, pretrained->config, true);
+      settings.tokenizer = pretrained->tokenizer;
+    }
     settings.chat_folder = saved.chat_folder;
     settings.model_name = fs::canonical(path);
   });

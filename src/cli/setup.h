@@ -20,6 +20,7 @@ struct Origin {
   std::optional<Pretrained> pretrained;
   std::optional<Checkpoint> checkpoint;    // It gives the weights, or if the run is resumed the whole state.
   Settings saved;                          // The checkpoint's settings.
+  bool has_weights = false;                // It is false for a new model, whose weights the seed draws.
   bool resumed = false, branched = false;  // A branch is resumed from another run's checkpoint.
   std::vector<fs::path> damaged;           // Checkpoints that are newer than the one resumed from, but not whole.
 

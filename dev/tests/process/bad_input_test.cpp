@@ -48,6 +48,7 @@ TEST_F(BadInput, FlagsAndFiles) {
       {"-i shard.npy", "a NumPy array"},
       {"-i rows.bin -t 4", "Use --seq-len 2"},
       {"-e d13", "neither a folder nor a size"},
+      {"-e llama:7b", "llama:70b"},
       {"-e other", "neither a config.json nor a checkpoint"},
       {"-o text.txt/run", "--out: cannot create"},
       {"--export text.txt", "--export: cannot create"},
@@ -71,6 +72,31 @@ TEST_F(BadInput, AnotherMpisLauncher) {
   const Outcome outcome = shell(cat("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 ", shell_word(variable("TRAIN_GPT"))));
   EXPECT_EQ(outcome.status, 2);
   EXPECT_TRUE(has(outcome.err, "started 4 processes, but they cannot see each other"));
+}
+
+TEST_F(BadInput, AShellInsideSlurmAnswersQuestionsButDoesNotTrain) {
+  const std::string step = "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 PMI_SIZE=4 PMI_RANK=0 ";
+  const std::string program = shell_word(variable("TRAIN_GPT"));
+  // The second shell also has a channel to the launcher, on which nobody answers.
+  for (const std::string& shell_has : {step, step + "SLURM_PTY_PORT=1 PMI_FD=0 "}) {
+    for (const auto& [flag, answer] :
+         {std::pair{" --help", "Usage:"}, {" --version", train_gpt_version}, {" --plan", "parameters on 1 rank"}}) {
+      const Outcome outcome = shell(shell_has + program + flag);
+      EXPECT_EQ(outcome.status, 0) << outcome.err;
+      EXPECT_TRUE(has(outcome.out, answer));
+    }
+  }
+  EXPECT_EQ(shell(step + "SLURM_PTY_PORT=1 " + program).status, 2);
+  EXPECT_EQ(occurrences(succeed(2, "--help", "export SLURM_PTY_PORT=1"), "Usage:"), 1);
+}
+
+TEST_F(BadInput, AConfigAloneIsEnoughForAPlanButNotForARun) {
+  succeed(1, small + "-x 0 -n 0 --export model");
+  put(folder / "bare/config.json", get(folder / "model/config.json"));
+  EXPECT_EQ(succeed(2, "-e bare --plan --json"), succeed(2, "-e model --plan --json"));
+  EXPECT_TRUE(has(refusal(2, "-e bare"), "bare has no model.safetensors"));
+  put(folder / "llama/config.json", R"({"model_type": "llama"})");  // transformers' defaults are Llama 2 7B.
+  EXPECT_EQ(Json::parse(succeed(1, "-e llama --plan --json"))["parameters"], 6'738'415'616);
 }
 
 TEST_F(BadInput, Torchrun) {
