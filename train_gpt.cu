@@ -79,12 +79,12 @@ void run(Job& job, const CommandLine& line) {
   // The device, and the connection to the other ranks' devices.
   Backend backend(world, settings, placement);
   backend.require_room(settings);
+  backend.settle_kernels(settings);
   folder.prepare(settings, origin, data);
 
   // The trainer: this rank's memory, the sharding engine and the model.
   Trainer trainer(backend.device(), backend.comm(), settings);
   try {
-    backend.settle_kernels(settings);
     origin.load(trainer.fsdp, placement.threads);
     Log log(trainer, backend, settings, origin);
     Saver saver(trainer.fsdp, settings, origin, data, log);

@@ -53,6 +53,7 @@ def read_event(run: Run, event: Event) -> None:
         run.val_losses[int(event["step"])] = number(event["loss"])
     elif event["event"] == "end" and "bytes_per_rank" in event:
         run.memory = {part: float(event["bytes_per_rank"][part]) for part in MEMORY_PARTS}
+        run.memory["activations"] += float(event["bytes_per_rank"].get("attention_scratch", 0))
 
 
 def read_run(path: Path) -> Run:

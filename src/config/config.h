@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "kernels/cuda/card.h"
 #include "kernels/ops.h"
 
 constexpr i64 unset = -2;
@@ -116,6 +117,7 @@ struct DeviceConfig {
   DeviceKind kind = DeviceKind::automatic;
   AttentionKind attention = AttentionKind::automatic;
   i64 threads = unset, memory_limit = unset;
+  CardKind card = {};  // This is no flag: start-up asks the GPU.
 
   bool is_gpu() const { return kind == DeviceKind::cuda; }
 };
