@@ -7,8 +7,44 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
+#include <utility>
+
+#include "src/base/hash.h"
+
+namespace {
 
 constexpr i64 most_in_one_call = i64{1} << 30;
+
+bool may_pass(int cause) { return cause == ESTALE || cause == EIO || cause == ETIMEDOUT || cause == EAGAIN; }
+
+// Call this after a failure. If another try is worth it, this waits and returns true: four times, for 1.5 s in all.
+bool wait_to_try_again(int& tries) {
+  if (!may_pass(errno) || tries == 4) return false;
+  std::this_thread::sleep_for(std::chrono::milliseconds(100 << tries));
+  ++tries;
+  return true;
+}
+
+// Returns 0 if something has that path, and otherwise the reason why it was not found.
+int look_for(const fs::path& path) {
+  struct stat status {};
+  for (int tries = 0; stat(path.c_str(), &status) != 0;) {
+    if (wait_to_try_again(tries)) continue;
+    const int cause = errno;
+    if (may_pass(cause)) throw Error("cannot read ", path.string(), ": ", std::strerror(cause), ".");
+    return cause;
+  }
+  return 0;
+}
+
+u64 inode_of(int descriptor) {
+  struct stat status {};
+  fstat(descriptor, &status);
+  return status.st_ino;
+}
+
+}  // namespace
 
 void sync_folder(const fs::path& path) {
   const int descriptor = open(path.empty() ? "." : path.c_str(), O_RDONLY | O_CLOEXEC);
@@ -25,8 +61,12 @@ File::File(fs::path path, Mode mode) : path_(std::move(path)) {
     throw Error(path_.string(), fs::is_directory(status) ? " is a folder" : " is a pipe or a device", ", not a file.");
   }
   const int flags = mode == Mode::read ? O_RDONLY : O_WRONLY | O_CREAT | (mode == Mode::append ? O_APPEND : O_TRUNC);
-  descriptor_ = open(path_.c_str(), flags | O_CLOEXEC, 0666);
+  int tries = 0;
+  do {
+    descriptor_ = open(path_.c_str(), flags | O_CLOEXEC, 0666);
+  } while (descriptor_ < 0 && wait_to_try_again(tries));
   if (descriptor_ < 0) fail(mode == Mode::read ? "open" : "write");
+  inode_ = inode_of(descriptor_);
 }
 
 File::~File() { close(descriptor_); }
@@ -36,18 +76,32 @@ void File::fail(const char* action) const {
   throw Error("cannot ", action, " ", path_.string(), ": ", cause, ".");
 }
 
+// A handle that has gone stale stays so, and only a new one can succeed. But the path may lead to another file by now.
+bool File::reopen_after_failure(int& tries) const {
+  if (!wait_to_try_again(tries)) return false;
+  if ((fcntl(descriptor_, F_GETFL) & O_ACCMODE) != O_RDONLY) return true;
+  int spare = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+  if (spare < 0) return true;
+  if (inode_of(spare) == inode_) std::swap(descriptor_, spare);
+  close(spare);
+  return true;
+}
+
 i64 File::size() const {
   struct stat status {};
-  if (fstat(descriptor_, &status) != 0) fail("read");
+  for (int tries = 0; fstat(descriptor_, &status) != 0;) {
+    if (!reopen_after_failure(tries)) fail("read");
+  }
   return status.st_size;
 }
 
 void File::read(void* to, i64 offset, i64 bytes) const {
+  int tries = 0;
   for (i64 done = 0; done < bytes;) {
     const i64 count =
         pread(descriptor_, static_cast<char*>(to) + done, std::min(bytes - done, most_in_one_call), offset + done);
     if (count == 0) throw Error(path_.string(), " is cut short: it ends before byte ", offset + bytes, ".");
-    if (count < 0 && errno != EINTR) fail("read");
+    if (count < 0 && errno != EINTR && !reopen_after_failure(tries)) fail("read");
     done += std::max<i64>(count, 0);
   }
 }
@@ -74,11 +128,31 @@ void File::sync() {
 // A file system without locks counts as unlocked.
 bool File::try_lock() { return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
 
+bool File::is_still_named() const {
+  struct stat opened {};
+  struct stat named {};
+  return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 && opened.st_ino == named.st_ino &&
+         opened.st_dev == named.st_dev;
+}
+
 std::string read_file(const fs::path& path, i64 most_bytes) {
   const File file(path, File::Mode::read);
   if (file.size() > most_bytes)
     throw Error(path.string(), " has ", file.size(), " bytes, and the limit for such a file is ", most_bytes, ".");
   return file.read_start(most_bytes);
+}
+
+std::string checksum_of_file(const fs::path& path) {
+  const File file(path, File::Mode::read);
+  const i64 bytes = file.size();
+  RunningChecksum sum;
+  std::string buffer(1 << 20, '\0');
+  for (i64 done = 0; done < bytes; done += std::ssize(buffer)) {
+    const i64 count = std::min<i64>(std::ssize(buffer), bytes - done);
+    file.read(buffer.data(), done, count);
+    sum.add(buffer.data(), count);
+  }
+  return sum.value();
 }
 
 void write_file(const fs::path& path, std::string_view contents) {
@@ -102,9 +176,11 @@ void make_folder(const fs::path& path) {
   if (made) sync_folder(path / "..");
 }
 
-bool is_there(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::exists(path, unreadable);
+bool is_there(const fs::path& path) { return look_for(path) == 0; }
+
+bool is_missing(const fs::path& path) {
+  const int cause = look_for(path);
+  return cause == ENOENT || cause == ENOTDIR;
 }
 
 bool is_same_place(const fs::path& one, const fs::path& other) {

@@ -2,6 +2,7 @@
 // each answer falls back on a portable one.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <string>
 
@@ -13,6 +14,22 @@ std::string processor_name();
 inline double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
+
+// Measures a wait, leaving out any time for which this process was itself suspended, as by Ctrl-Z or a scheduler.
+// Ask it at least every tenth of a second. A much longer gap means that we were not running.
+class WaitClock {
+ public:
+  double seconds() {
+    const auto now = std::chrono::steady_clock::now();
+    waited_ += std::min(std::chrono::duration<double>(now - last_).count(), 0.25);
+    last_ = now;
+    return waited_;
+  }
+
+ private:
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+  double waited_ = 0;
+};
 
 struct Cores {
   std::string which;  // Equal for two processes if they may run on the same cores.

@@ -45,3 +45,24 @@ std::string to_text(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 std::string to_text(const OrderedJson& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string as_utf8(const std::string& bytes) { return Json::parse(to_text(Json(bytes))); }
+
+Json with_exact_bytes(Json object) {
+  Json exact;
+  for (const auto& [key, value] : object.items()) {
+    const std::string text = value.is_string() ? value.get<std::string>() : "";
+    if (as_utf8(text) != text) exact[key] = std::vector<unsigned char>(text.begin(), text.end());
+  }
+  if (!exact.empty()) object["exact_bytes"] = exact;
+  return object;
+}
+
+Json from_exact_bytes(Json object) {
+  const Json exact = object.value("exact_bytes", Json::object());
+  object.erase("exact_bytes");
+  for (const auto& [key, value] : exact.items()) {
+    const auto bytes = value.get<std::vector<unsigned char>>();
+    object[key] = std::string(bytes.begin(), bytes.end());
+  }
+  return object;
+}

@@ -22,3 +22,9 @@ i64 whole_number(const fs::path& file, const Json& value, i64 least, i64 most);
 // Bytes that are not UTF-8, as a sample's may be, become U+FFFD.
 std::string to_text(const Json& json, int indent = -1);
 std::string to_text(const OrderedJson& json);
+std::string as_utf8(const std::string& bytes);
+
+// A path may have such bytes too, and must come back whole. The first of these lists the bytes of each of an object's
+// strings that is not UTF-8, under the key "exact_bytes". The second puts them back.
+Json with_exact_bytes(Json object);
+Json from_exact_bytes(Json object);

@@ -35,11 +35,9 @@ inline std::string duration(double seconds) {
   return whole < 3600 ? cat(whole / 60, "m ", whole % 60, "s") : cat(whole / 3600, "h ", whole / 60 % 60, "m");
 }
 
+// A name or a sample may hold any bytes, and must not drive the terminal or break a reader of the log. This replaces
+// control characters, other than tabs and newlines, and bytes that are not UTF-8.
+std::string printable(const std::string& bytes);
+
 // Quotes a word if a shell would need that, for a command that the user is to copy.
-inline std::string shell_word(const std::string& word) {
-  const auto is_plain = [](unsigned char c) { return std::isalnum(c) || (c && std::strchr("_-./:=+,", c)); };
-  if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) return word;
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? "'\\''" : std::string(1, c);
-  return quoted + "'";
-}
+std::string shell_word(const std::string& word);

@@ -15,13 +15,13 @@ Group::Group(MPI_Comm communicator, double timeout_seconds) : mpi(communicator),
 // MPI's blocking calls spin, which starves the very ranks that they wait for when ranks outnumber cores.
 // So we poll and sleep instead, which also gives every collective a deadline.
 void Group::finish(const char* collective) {
-  const auto start = std::chrono::steady_clock::now();
+  WaitClock waited;
   for (;;) {
     for (int tries = 0, done = 0; tries < 16; ++tries) {
       MPI_Test(&request, &done, MPI_STATUS_IGNORE);
       if (done) return;
     }
-    if (seconds_since(start) > timeout) give_up(collective);
+    if (waited.seconds() > timeout) give_up(collective);
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
 }

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "src/base/host.h"
+#include "src/base/words.h"
 
 using namespace std::chrono_literals;
 
@@ -16,7 +17,7 @@ namespace {
 
 void print_error(const std::string& message) {
   std::cout.flush();
-  std::cerr << cat("train_gpt: ", message, "\n");
+  std::cerr << cat("train_gpt: ", printable(message), "\n");
 }
 
 // Starting, aborting and ending MPI are calls that have no time limit, and each can hang when a host or a link is
@@ -24,7 +25,10 @@ void print_error(const std::string& message) {
 void within(double seconds, const std::function<void()>& call, const std::function<void()>& leave) {
   std::promise<void> returned;
   std::thread guard([&, waiting = returned.get_future()] {
-    if (waiting.wait_for(std::min(seconds, 1e8) * 1s) == std::future_status::timeout) leave();
+    WaitClock waited;
+    while (waiting.wait_for(100ms) == std::future_status::timeout) {
+      if (waited.seconds() > seconds) leave();
+    }
   });
   call();
   returned.set_value();

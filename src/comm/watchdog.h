@@ -27,7 +27,7 @@ class Watchdog {
   // Watches `queue`, which may itself block, and then the work that it put on the stream.
   void watch(const char* collective, cudaStream_t stream, const std::function<void()>& queue) {
     locked([&] {
-      if (pending_.empty()) since_ = std::chrono::steady_clock::now();
+      if (pending_.empty()) waited_ = {};
       pending_.push_back({collective, nullptr});
     });
     OwnedEvent done = make_cuda_event();
@@ -53,12 +53,12 @@ class Watchdog {
     while (!wake_.wait_for(lock, std::chrono::milliseconds(100), [&] { return finished_; })) {
       while (!pending_.empty() && pending_[0].done && cudaEventQuery(pending_[0].done.get()) != cudaErrorNotReady) {
         pending_.pop_front();
-        since_ = std::chrono::steady_clock::now();
+        waited_ = {};
       }
       if (pending_.empty()) continue;
       const std::string collective = cat("NCCL ", pending_[0].collective), fault = fault_();
       if (!fault.empty()) abort_job(cat("on rank ", group_.rank(), ", the ", collective, " failed: ", fault));
-      if (seconds_since(since_) > group_.timeout) group_.give_up(collective.c_str());
+      if (waited_.seconds() > group_.timeout) group_.give_up(collective.c_str());
     }
   }
 
@@ -67,7 +67,7 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Pending> pending_;
-  std::chrono::steady_clock::time_point since_;  // When the oldest pending collective became the oldest.
+  WaitClock waited_;  // Since the oldest pending collective became the oldest.
   bool finished_ = false;
   std::thread thread_;
 };
