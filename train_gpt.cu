@@ -18,21 +18,28 @@
 
 namespace {
 
-// What happens between two steps: validation, sampling and saving, each if it is due. Returns false if the run ends
-// here.
-bool between_steps(Trainer& trainer, const Settings& settings, const Data& data, Log& log, Saver& saver, i64 step,
-                   bool stop) {
-  const auto is_due = [&](i64 every) { return step == settings.optimizer.steps || (every > 0 && step % every == 0); };
-  stop = stop || step >= settings.last_step();
-  if (data.val_batches > 0 && is_due(settings.output.val_every)) {
-    try {
-      log.validation(step, trainer.validate(Loader(data.val, settings.data, settings.model.vocab), data.val_batches));
-    } catch (const Error& error) {
-      saver.save_and_throw(step, error);
-    }
+bool is_due(const Settings& settings, i64 step, i64 every) {
+  return step == settings.optimizer.steps || (every > 0 && step % every == 0);
+}
+
+// Returns false if a request to stop has cut the validation short. The resume then makes up for it.
+bool validate_if_due(Trainer& trainer, const Settings& settings, const Data& data, Log& log, Saver& saver, i64 step) {
+  if (data.val_batches == 0 || !is_due(settings, step, settings.output.val_every)) return true;
+  try {
+    const auto loss = trainer.validate(Loader(data.val, settings.data, settings.model.vocab), data.val_batches);
+    if (loss) log.validation(step, *loss);
+    return loss.has_value();
+  } catch (const Error& error) {
+    saver.save_and_throw(step, error);
   }
-  if (stop) saver.try_save(step);  // A sample can take long, so the last save does not wait for it.
-  if (settings.sampling.generate > 0 && is_due(step > 0 ? settings.sampling.every : 0)) {
+}
+
+// Samples and saves, each if it is due. Returns false if the job ends here.
+bool sample_and_save(Trainer& trainer, const Settings& settings, const Data& data, Log& log, Saver& saver, i64 step,
+                     bool stop) {
+  stop = stop || step >= settings.last_step();
+  if (stop) saver.try_last_save(step);  // A sample can take long, so the last save does not wait for it.
+  if (settings.sampling.generate > 0 && is_due(settings, step, step > 0 ? settings.sampling.every : 0)) {
     const std::vector<int> tokens = sample(trainer, settings.sampling, data.vocabulary->start());
     if (!tokens.empty()) log.sample(step, tokens, data.vocabulary->decode(tokens));
     stop = stop || std::ssize(tokens) < settings.sampling.generate;  // A signal has cut it short.
@@ -41,26 +48,24 @@ bool between_steps(Trainer& trainer, const Settings& settings, const Data& data,
   return !stop;
 }
 
-// Trains on from `step`, which is the number of steps that are complete, and returns the last step that it completed.
-i64 train(Trainer& trainer, const Settings& settings, const Data& data, Log& log, Saver& saver, i64 step) {
-  const bool in_order = settings.data.no_shuffle || settings.data.overfit;
-  const Loader loader(data.train, settings.data, settings.model.vocab,
-                      in_order ? std::nullopt : std::optional(settings.seed));
+// Trains on from the origin, and returns the number of steps that are then complete.
+i64 train(Trainer& trainer, const Settings& settings, const Origin& origin, const Data& data, const Loader& loader,
+          DivergenceWatch& watch, Log& log, Saver& saver) {
+  i64 step = origin.step();
+  bool goes_on = log.start_is_validated || validate_if_due(trainer, settings, data, log, saver, step);
+  if (goes_on && !origin.resumed) goes_on = sample_and_save(trainer, settings, data, log, saver, step, false);
 
-  for (int skipped = 0; step < settings.last_step();) {
+  // All ranks have the same results, so they all take the same way out of this loop.
+  while (goes_on && step < settings.last_step() && !watch.gives_up()) {
     log.begin_step(step + 1);
     const StepResult result = trainer.step(step + 1, loader);
     log.end_step(step + 1, result);
     if (result.failure) saver.save_and_throw(step, *result.failure);
     ++step;
 
-    // All ranks have the same result, so they all take the same way out of this loop.
-    skipped = result.usable ? 0 : skipped + 1;
-    if (skipped == 3) {
-      throw agreed(Error(
-          "three steps in a row were not finite, so the run ends. Try a lower --lr, from an earlier checkpoint."));
-    }
-    if (!between_steps(trainer, settings, data, log, saver, step, result.stop)) break;
+    watch.observe(step, result);
+    goes_on = validate_if_due(trainer, settings, data, log, saver, step) &&
+              sample_and_save(trainer, settings, data, log, saver, step, result.stop);
   }
   return step;
 }
@@ -71,7 +76,7 @@ void run(Job& job, const CommandLine& line) {
   // The settings. Each of these parts completes them with what it finds.
   Settings settings = line.settings;
   Notices notices = line.notices;
-  RunFolder folder(world, settings);                                // Locks --out.
+  RunFolder folder(world, line, settings);                          // Locks --out.
   const Origin origin(world, line, settings, notices);              // A size, a pretrained model or a checkpoint.
   const Placement placement = place_ranks(world, settings.device);  // A GPU for each rank, or a share of the cores.
   const Data data(world, origin, settings, notices);
@@ -80,6 +85,9 @@ void run(Job& job, const CommandLine& line) {
   Backend backend(world, settings, placement);
   backend.require_room(settings);
   backend.settle_kernels(settings);
+
+  // Whatever would go wrong with the outputs is found now, and not after the training.
+  Exporter exporter(world, settings, origin, data);
   folder.prepare(settings, origin, data);
 
   // The trainer: this rank's memory, the sharding engine and the model.
@@ -87,12 +95,15 @@ void run(Job& job, const CommandLine& line) {
   try {
     origin.load(trainer.fsdp, placement.threads);
     Log log(trainer, backend, settings, origin);
-    Saver saver(trainer.fsdp, settings, origin, data, log);
+    const Loader loader = data.training_order(settings);
+    DivergenceWatch watch(trainer, loader, first_loss_history(origin, data, settings), origin.step(),
+                          origin.standing.health);
+    Saver saver(trainer.fsdp, settings, origin, data, watch, log);
     log.start(backend, placement, data, notices);
 
     job.error_status = 1;
-    if (!origin.resumed) between_steps(trainer, settings, data, log, saver, 0, false);
-    saver.finish(train(trainer, settings, data, log, saver, origin.step()), line);
+    const i64 last_step = train(trainer, settings, origin, data, loader, watch, log, saver);
+    saver.finish(last_step, exporter, line);
   } catch (const std::exception& error) {
     // This cannot wait for main. Freeing the trainer's GPU memory would wait for collectives that can no longer finish.
     job.abort_if_alone(error);

@@ -57,6 +57,7 @@ void read_llama_config(const fs::path& folder) {
 void read_data(const fs::path& folder) {
   const Corpus corpus("--train-data", folder / "data");
   corpus.fingerprint();
+  corpus.fingerprint_of_samples();
   corpus.check(200);
 }
 

@@ -88,7 +88,7 @@ struct Trial {
       history.losses.push_back(result.loss);
       history.norms.push_back(result.grad_norm);
     }
-    history.validation_loss = trainer.validate(data, 3);
+    history.validation_loss = trainer.validate(data, 3).value();
     history.sample = sample(trainer, sampling, {1});
     history.weights_hash = hash_state(trainer.fsdp, {State::master});
     return history;

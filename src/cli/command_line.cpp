@@ -116,9 +116,8 @@ void require_same_settings(Group& world, Settings settings, Group::Facts facts) 
   world.require_same(facts, "All ranks need the same build, flags, kind of device and data.");
 }
 
-std::string resume_command(const CommandLine& line, Settings settings, int ranks) {
-  std::string command = cat(ranks > 1 ? cat("mpirun -np ", ranks, " ") : "", shell_word(line.program), " --out ",
-                            shell_word(settings.output.folder), " --resume");
+std::string launch_command(const CommandLine& line, Settings settings, int ranks, const std::string& how) {
+  std::string command = cat(ranks > 1 ? cat("mpirun -np ", ranks, " ") : "", shell_word(line.program), " ", how);
   for (const Flag& flag : flags_of(settings)) {
     const bool repeated = flag.role == Role::launch && flag.name != "out" && flag.name != "stop-after" &&
                           flag.name != "resume-from" && !flag.field.hint.empty();

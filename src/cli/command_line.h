@@ -28,5 +28,5 @@ std::string build_id();
 // Throws on every rank if the settings or the further facts differ between ranks.
 void require_same_settings(Group& world, Settings settings, Group::Facts facts);
 
-// The command that continues a stopped run. It repeats the flags that a checkpoint does not restore.
-std::string resume_command(const CommandLine& line, Settings settings, int ranks);
+// A command that continues from a checkpoint, as `how` says. It repeats the flags that a checkpoint does not restore.
+std::string launch_command(const CommandLine& line, Settings settings, int ranks, const std::string& how);

@@ -8,18 +8,19 @@
 #include "kernels/error.h"
 #include "src/base/host.h"
 #include "src/base/signals.h"
+#include "src/base/words.h"
 
 class Console {
  public:
   ~Console() { end_progress(); }
 
   void line(const std::string& text) {
-    write(std::cout, cat(std::exchange(progress_shown_, false) ? erase : "", text, "\n"));
+    write(std::cout, cat(std::exchange(progress_shown_, false) ? erase : "", printable(text), "\n"));
   }
 
   void warning(const std::string& text) {
     end_progress();
-    write(std::cerr, cat("train_gpt: ", text, "\n"));
+    write(std::cerr, cat("train_gpt: ", printable(text), "\n"));
   }
 
   // A log file gets a line a second at most, and those that are `lasting`.

@@ -1,6 +1,4 @@
 // Opens the data, and checks that it suits the model: bytes or BPE tokens, within the vocabulary, and enough of it.
-#include <strings.h>
-
 #include "src/cli/setup.h"
 #include "src/data/text.h"
 
@@ -23,40 +21,76 @@ static i64 vocab_of(const Corpus& data, const Settings& settings) {
 }
 
 Data::Data(Group& world, const Origin& origin, Settings& settings, Notices& notices) {
+  bool suits_model = true;
   world.agree([&] {
-    open(settings);
+    const bool is_open = open_for(origin, settings);
+    if (origin.resumed && !settings.plan) check_change(origin, settings, notices);
     const std::string own_tokenizer = settings.tokenizer;  // A model with weights may have brought one.
-    settle_tokenizer(origin, settings, notices);
+    if (is_open) settle_tokenizer(origin, settings, notices);
     if (settings.model.vocab == unset) settings.model.vocab = vocab_of(train, settings);
     check_model(settings.model, "");
     take_row_length(settings);
     complete_batch(settings);
     complete_schedule(settings, Loader(train, settings.data, settings.model.vocab).windows());
     if (origin.resumed) compare_with_saved(origin.saved, settings, origin.step(), notices);
-    if (origin.resumed && fingerprint != origin.checkpoint->manifest.data_fingerprint)
-      notices.push_back(cat("The training data has changed since the checkpoint was saved: ", train.name(), "."));
+    if (origin.resumed) keep_place_in_data(origin.saved, settings, origin.step());
     if (settings.plan) return;
-    check(settings, world.size(), notices);
+
+    if (is_new) refuse_records();
+    check_borrowed_tokenizer(origin, settings);
+    check_overlap(origin, settings, notices);
+    if (is_open) count_val_batches(settings, notices);
     vocabulary.emplace(settings.tokenizer, settings.model.vocab, settings.sampling.prompt);
-    warn_of_other_tokenizers(own_tokenizer.empty() ? settings.tokenizer : own_tokenizer, settings, notices);
+    suits_model = check_tokenizers(own_tokenizer.empty() ? settings.tokenizer : own_tokenizer, origin, settings);
+    if (is_open) check_tokens(settings, world.size(), notices);
   });
-  require_same_settings(world, settings,
-                        {{"the fingerprint of --train-data and --val-data", fingerprint + val.fingerprint()}});
+  require_same_settings(
+      world, settings,
+      {{"the fingerprint of --train-data and --val-data", fingerprint.main + fingerprint.samples + val.fingerprint()}});
+  if (!settings.plan) world.on_leader([&] { read_tokenizer_files(origin, settings, suits_model); });
+}
+
+Loader Data::training_order(const Settings& settings) const {
+  const DataConfig& config = settings.data;
+  const bool in_order = config.no_shuffle || config.overfit;
+  return {train, config, settings.model.vocab, in_order ? std::nullopt : std::optional(settings.seed),
+          config.overfit ? 0 : settings.sequence_shift};
+}
+
+// A resume that has no step left to train, as one that is only to export, does without data that has gone or changed.
+// This then returns false.
+bool Data::open_for(const Origin& origin, Settings& settings) {
+  const bool needs_data = !origin.resumed || settings.optimizer.steps < 0 || origin.step() < settings.last_step() ||
+                          !is_same_data(anchored(settings.data.train), origin.saved.data.train);
+  try {
+    open(settings);
+    is_new = !origin.resumed || !fingerprint.matches(origin.checkpoint->manifest.data);
+  } catch (const Error&) {
+    if (needs_data) throw;
+  }
+  if (needs_data || !is_new) return true;
+
+  train = {};
+  val = {};
+  fingerprint = origin.checkpoint->manifest.data;
+  is_new = false;
+  settings.data.train = origin.saved.data.train;
+  settings.data.val = origin.saved.data.val;
+  return false;
 }
 
 void Data::open(Settings& settings) {
   DataConfig& config = settings.data;
   train = Corpus("--train-data", config.train);
+  if (train.is_text() && settings.holds_out) val = train.split_off(train.size() / 10);
   if (!config.val.empty()) {
     val = Corpus("--val-data", config.val);
     if (val.is_text() != train.is_text() && !(config.train.empty() && settings.optimizer.steps == 0)) {
       throw Error("--val-data and --train-data must be of one kind, but ", val.name(), " is ",
                   val.is_text() ? "text" : "tokens", " and ", train.name(), " is not.");
     }
-  } else if (train.is_text()) {
-    val = train.split_off(train.size() / 10);
   }
-  fingerprint = train.fingerprint();
+  fingerprint = {train.fingerprint(), train.fingerprint_of_samples()};
   config.train = anchored(config.train);
   config.val = anchored(config.val);
 }
@@ -66,9 +100,11 @@ void Data::settle_tokenizer(const Origin& origin, Settings& settings, Notices& n
   std::string& tokenizer = settings.tokenizer;
   // A model that came without tokenizer files still shows by its vocabulary that it has a tokenizer somewhere.
   const bool is_large = settings.model.vocab >= (settings.model.is_llama() ? 257 : 50257);
-  const bool is_bpe = origin.has_weights && tokenizer != byte_tokenizer && (!tokenizer.empty() || is_large);
   const bool trains_nothing = settings.data.train.empty() && (settings.optimizer.steps == 0 || settings.plan);
   const bool only_validates = trains_nothing && !settings.data.val.empty();
+  // A checkpoint that does not say "bytes" was trained on token files, and the built-in text must not change that.
+  const bool shows_tokens = !tokenizer.empty() || is_large || (origin.checkpoint && trains_nothing && !only_validates);
+  const bool is_bpe = origin.has_weights && tokenizer != byte_tokenizer && shows_tokens;
   const Corpus& data = only_validates ? val : train;
 
   if (is_bpe && data.is_text()) {
@@ -107,30 +143,23 @@ void Data::take_row_length(Settings& settings) const {
   if (train.row_length() > 0) settings.chat_folder = fs::canonical(fs::absolute(train.folder() / "."));
 }
 
-void Data::warn_of_other_tokenizers(const std::string& tokenizer, const Settings& settings, Notices& notices) const {
-  const u64 own = (tokenizer == settings.tokenizer ? *vocabulary : Vocabulary(tokenizer, 1)).fingerprint();
-  for (const Corpus* corpus : {&train, &val}) {
-    for (const auto& [recorded, path] : corpus->tokenizers()) {
-      if (own == 0 || recorded == own) continue;
-      notices.push_back(cat("WARNING: ", path, " was made with another tokenizer than the model's, so its tokens mean ",
-                            "other things to the model. ",
-                            tokenizer == byte_tokenizer
-                                ? "This model reads bytes: give it the text itself."
-                                : cat(prepare_advice("YOUR_TEXT"), " --tokenizer ", shell_word(tokenizer))));
-    }
-    // Such a file can be trained on, but whoever gives it most likely means the texts inside.
-    const auto records = std::ranges::find_if(corpus->paths(), [](const fs::path& path) {
-      const auto is = [&](const char* extension) { return strcasecmp(path.extension().c_str(), extension) == 0; };
-      return is(".jsonl") || is(".ndjson") || is(".json") || is(".csv") || is(".tsv");
-    });
-    if (!corpus->is_text() || records == corpus->paths().end()) continue;
-    notices.push_back(cat("WARNING: ", *records, " is read as plain text, with its field names and punctuation. ",
-                          "To train on the texts in its records, run: data/prepare.py ", shell_word(*records),
-                          " --out FOLDER"));
-  }
+void Data::count_val_batches(const Settings& settings, Notices& notices) {
+  const DataConfig& config = settings.data;
+  if (settings.output.val_every == 0) return;
+  if (train.is_text() && config.val.empty() && !settings.holds_out)
+    notices.push_back("There will be no validation: this run trains on all of its text. Give it --val-data.");
+  if (val.name().empty()) return;
+  // Held-out conversations may be few, so their last micro-batch need not be full.
+  const i64 padding = val.row_length() > 0 ? config.micro_batch - 1 : 0;
+  const i64 windows = Loader(val, config, settings.model.vocab).windows() + padding;
+  val_batches = std::min(settings.output.val_batches, windows / config.micro_batch);
+  if (val_batches > 0) return;
+  notices.push_back(cat("There will be no validation: ", val.name(), " has ", val.size(),
+                        " tokens, too short for one micro-batch of ", config.micro_batch_tokens(),
+                        " + 1. Give more --val-data, or a smaller --micro-batch."));
 }
 
-void Data::check(const Settings& settings, int ranks, Notices& notices) {
+void Data::check_tokens(const Settings& settings, int ranks, Notices& notices) const {
   const DataConfig& config = settings.data;
   const i64 vocab = settings.model.vocab;
   if (settings.optimizer.steps > 0) {
@@ -141,12 +170,27 @@ void Data::check(const Settings& settings, int ranks, Notices& notices) {
     train.check(vocab);
     if (const std::string idle = idle_ranks(config, ranks); !idle.empty()) notices.push_back(idle);
   }
-  if (settings.output.val_every == 0 || val.name().empty()) return;
-  // Held-out conversations may be few, so their last micro-batch need not be full.
-  const i64 windows = Loader(val, config, vocab).windows() + (val.row_length() > 0 ? config.micro_batch - 1 : 0);
-  val_batches = std::min(settings.output.val_batches, windows / config.micro_batch);
-  if (val_batches > 0) return val.check(vocab);
-  notices.push_back(cat("There will be no validation: ", val.name(), " has ", val.size(),
-                        " tokens, too short for one micro-batch of ", config.micro_batch_tokens(),
-                        " + 1. Give more --val-data, or a smaller --micro-batch."));
+  if (val_batches > 0) val.check(vocab);
+}
+
+// Each file comes from the first of these that has it: the folder of the conversations, which says how the model is
+// taught to chat and to stop; the checkpoint's copy; the model's folder; and the tokenizer's.
+void Data::read_tokenizer_files(const Origin& origin, const Settings& settings, bool data_suits_model) {
+  constexpr const char* chat_names[] = {"chat_template.jinja", "generation_config.json", "tokenizer_config.json",
+                                        "special_tokens_map.json"};
+  const bool has_copy = origin.checkpoint && origin.checkpoint->manifest.standing;
+  const bool learns_new_chats = is_new && train.row_length() > 0 && settings.optimizer.steps > 0;
+  if (data_suits_model && (learns_new_chats || !has_copy))
+    add_missing(tokenizer_files, settings.chat_folder, chat_names);
+  // A template may also lie inside tokenizer_config.json. transformers would prefer a file from elsewhere to that.
+  const bool template_is_inside = !tokenizer_files.contains(chat_names[0]) &&
+                                  settings_in(tokenizer_files, "tokenizer_config.json").contains("chat_template");
+
+  if (has_copy) {
+    add_missing(tokenizer_files, fs::absolute(origin.checkpoint->tokenizer_folder()), tokenizer_file_names);
+  } else {
+    add_missing(tokenizer_files, settings.model_name, std::span(chat_names).first(2));
+  }
+  add_missing(tokenizer_files, settings.tokenizer, tokenizer_file_names);
+  if (template_is_inside) tokenizer_files.erase(chat_names[0]);
 }

@@ -2,6 +2,7 @@
 #include "src/cli/setup.h"
 #include "src/fsdp/optimizer.h"
 #include "src/model/family.h"
+#include "src/train/divergence.h"
 
 // Parameters and peak learning rate, from table 2.1 of the GPT-3 paper.
 constexpr std::pair<double, double> gpt3_rates[] = {{125e6, 6e-4},   {350e6, 3e-4},   {760e6, 2.5e-4}, {1.3e9, 2e-4},
@@ -81,4 +82,27 @@ void compare_with_saved(Settings saved, Settings settings, i64 step, Notices& no
                           ", which can make the loss spike. To go on without a jump, add --schedule ", "constant --lr ",
                           was, "."));
   }
+}
+
+void keep_place_in_data(const Settings& saved, Settings& settings, i64 step) {
+  const DataConfig &before = saved.data, &now = settings.data;
+  const i64 tokens_read = step * before.batch_tokens + saved.sequence_shift * before.seq_len;
+  settings.sequence_shift = ceil_div(tokens_read, now.seq_len) - step * (now.batch_tokens / now.seq_len);
+}
+
+LossHistory first_loss_history(const Origin& origin, const Data& data, const Settings& settings) {
+  const bool is_sound = origin.standing.health == Health::sound;
+  const LossHistory fresh = is_sound ? LossHistory{} : wary_history(settings.model);
+  if (!origin.resumed) return fresh;
+
+  // Earlier losses say nothing about other data, or about data that is read in another way.
+  const DataConfig &before = origin.saved.data, &now = settings.data;
+  if (data.is_new || before.seq_len != now.seq_len || before.batch_tokens != now.batch_tokens ||
+      before.overfit != now.overfit || before.no_shuffle != now.no_shuffle) {
+    return fresh;
+  }
+  const Manifest& manifest = origin.checkpoint->manifest;
+  if (!manifest.standing) return wary_history(settings.model);  // Older releases kept no history.
+  const bool is_unchanged = origin.saved.optimizer == settings.optimizer && origin.saved.seed == settings.seed;
+  return is_unchanged ? manifest.losses : with_new_patience(manifest.losses);
 }

@@ -31,6 +31,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"batch-tokens", "d", training, whole(s.data.batch_tokens, 1), "Tokens in a step, over all ranks (8 micro-batches)"},
     {"no-shuffle", "", training, toggle(s.data.no_shuffle), "Read the training data in order"},
     {"overfit", "", training, toggle(s.data.overfit), "Train on the first batch at every step"},
+    {"trust-data", "", launch, toggle(s.trust_data), "Go on although the data has changed, or is another tokenizer's"},
   });
   add("Optimizer", {
     {"steps", "x", training, whole(s.optimizer.steps, -1), "The schedule's length; -1 is one epoch (200)"},
@@ -59,9 +60,9 @@ std::vector<Flag> flags_of(Settings& s) {
   });
   add("Output", {
     {"out", "o", launch, text(s.output.folder, "FOLDER"), "For metrics and checkpoints (a new folder under runs/)"},
-    {"checkpoint-every", "n", output, whole(s.output.checkpoint_every, 0), "Steps, and at the end; 0 writes none (100)"},
+    {"checkpoint-every", "n", output, whole(s.output.checkpoint_every, 0), "Steps, and at the end; 0 writes only milestones (100)"},
     {"keep", "", output, whole(s.output.keep, 0), "Newest checkpoints to keep; 0 keeps all (2)"},
-    {"keep-every", "", output, whole(s.output.keep_every, 0), "Never remove checkpoints at multiples of this (0: none)"},
+    {"keep-every", "", output, whole(s.output.keep_every, 0), "Save milestones, never removed, at multiples of this (0: none)"},
     {"resume-from", "", launch, text(s.resume_from, "CHECKPOINT"), "Start a new run from this one's whole state"},
     {"resume", "", launch, toggle(s.resume), "Continue from the newest whole checkpoint in --out"},
     {"stop-after", "", launch, whole(s.stop_after, 0), "Save and stop after this step"},
@@ -111,27 +112,42 @@ Json to_json(Settings settings, bool with_launch) {
   const ModelConfig& model = settings.model;
   Json json = {{"tokenizer", settings.tokenizer}, {"family", model.is_llama() ? "llama" : "gpt2"}};
   if (!settings.chat_folder.empty()) json["chat_folder"] = settings.chat_folder;
+  json["holds_out"] = settings.holds_out;
+  if (settings.sequence_shift != 0) json["sequence_shift"] = settings.sequence_shift;
   // A model has more to it than the flags say, and config.json is already a way to write all of that down.
   if (!with_launch && (model.is_llama() || !model.source.empty())) json["config"] = write_config(model);
   for (const Flag& flag : flags_of(settings)) {
     if (with_launch || flag.role != Role::launch) json[key_of(flag)] = flag.value();
   }
-  return json;
+  return with_exact_bytes(json);
 }
 
-Settings restore_settings(const fs::path& file, const Json& saved) {
+Arguments arguments_in(const Json& saved) {
+  const Json exact = from_exact_bytes(saved);
   Settings settings;
   Arguments arguments;
   for (const Flag& flag : flags_of(settings)) {
-    const Json value = saved.value(key_of(flag), Json());
+    const Json value = exact.value(key_of(flag), Json());
     if (flag.role != Role::launch && !value.is_null())
       arguments[flag.name] = value.is_string() ? value.get<std::string>() : to_text(value);
   }
+  return arguments;
+}
+
+// Older releases do not say. They held the tenth out whenever there was no --val-data.
+bool holds_out_in(const Json& saved) { return saved.value("holds_out", saved.value("val_data", Json()).is_null()); }
+
+Settings restore_settings(const fs::path& file, const Json& saved) {
+  Settings settings;
   try {
     if (saved.contains("config")) settings.model = read_config("its config", saved["config"]);
-    apply_arguments(arguments, settings);
-    settings.chat_folder = saved.value("chat_folder", "");
-    settings.tokenizer = saved.value("tokenizer", "");
+    apply_arguments(arguments_in(saved), settings);
+    const Json exact = from_exact_bytes(saved);
+    settings.chat_folder = exact.value("chat_folder", "");
+    settings.tokenizer = exact.value("tokenizer", "");
+    settings.holds_out = holds_out_in(saved);
+    settings.sequence_shift =
+        whole_number("its shift", saved.value("sequence_shift", Json(0)), -(1LL << 62), 1LL << 62);
     check_model(settings.model, "");
   } catch (const std::exception& error) {
     throw Error(file.string(), ": ", error.what());

@@ -15,18 +15,19 @@ struct Settings : TrainingConfig {
   std::string
       tokenizer;  // This is no flag. It is "bytes", a folder that holds a vocabulary, or empty if none is known.
   std::string chat_folder;  // Nor is this. It is where data/prepare.py left the conversations' template.
+  // Nor are these two. They say whether the last tenth of a text is kept from training, which is fixed when a run
+  // starts, and what the loader adds to the number of each sequence.
+  bool holds_out = false;
+  i64 sequence_shift = 0;
   SamplingConfig sampling;
   OutputConfig output;
   std::string resume_from;
   i64 stop_after = unset, plan_ranks = unset;
   double timeout = 600;
-  bool resume = false, plan = false, json = false;
+  bool resume = false, plan = false, json = false, trust_data = false;
 
   i64 last_step() const { return stop_after == unset ? optimizer.steps : std::min(stop_after, optimizer.steps); }
-  Export to_export() const {
-    const Type type = output.export_type == ExportType::bf16 ? Type::bf16 : Type::f32;
-    return {output.export_to, type, model, tokenizer, {chat_folder, model_name}};
-  }
+  Type export_type() const { return output.export_type == ExportType::bf16 ? Type::bf16 : Type::f32; }
 };
 
 // What --resume does with a flag's saved value.
@@ -68,3 +69,7 @@ Json to_json(Settings settings, bool with_launch = true);
 // The other way. Every value passes the same checks as on the command line. One that is absent keeps its default, so
 // that a later version can add flags. `file` is for messages.
 Settings restore_settings(const fs::path& file, const Json& saved);
+
+// Two parts of that: the flags that a resume restores, and Settings::holds_out.
+Arguments arguments_in(const Json& saved);
+bool holds_out_in(const Json& saved);

@@ -1,37 +1,10 @@
 #include "src/cli/log.h"
 
-#include <bit>
-
 #include "src/fsdp/optimizer.h"
 
 // Dense bf16 TFLOP/s, by a part of the GPU's name. The first match counts.
 constexpr std::pair<const char*, double> gpu_peaks[] = {{"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835},
                                                         {"H100", 988.8},    {"H200", 988.8},   {"A100", 312}};
-
-// A sample may hold any bytes, and must not drive the terminal or break a reader of the log.
-static std::string printable(const std::string& bytes) {
-  const std::string text = try_json(to_text(Json(bytes)));  // This makes it valid UTF-8.
-  // The C0 controls other than tab and newline, the C1 controls, and those that change the direction of writing.
-  // Comparing UTF-8 byte by byte orders it as its characters are ordered.
-  // NOLINTBEGIN(misc-misleading-bidirectional)
-  constexpr std::pair<std::string_view, std::string_view> controls[] = {{"", "\b"},
-                                                                        {"\v", "\x1f"},
-                                                                        {"\x7f", "\xc2\x9f"},
-                                                                        {"\xd8\x9c", "\xd8\x9c"},
-                                                                        {"\xe2\x80\x8e", "\xe2\x80\x8f"},
-                                                                        {"\xe2\x80\xa8", "\xe2\x80\xae"},
-                                                                        {"\xe2\x81\xa6", "\xe2\x81\xa9"}};
-  // NOLINTEND(misc-misleading-bidirectional)
-  std::string shown;
-  for (size_t at = 0; at < text.size();) {
-    // In UTF-8, the leading ones of a character's first byte count its bytes. An ASCII character has none.
-    const std::string character = text.substr(at, std::max(1, std::countl_one(static_cast<unsigned char>(text[at]))));
-    const auto holds_it = [&](const auto& range) { return range.first <= character && character <= range.second; };
-    shown += std::ranges::any_of(controls, holds_it) ? "?" : character;
-    at += character.size();
-  }
-  return shown;
-}
 
 Log::Log(Trainer& trainer, const Backend& backend, const Settings& settings, const Origin& origin)
     : computed_on(cat(backend.hardware, ", train_gpt ", build_id(), ", ",
@@ -40,11 +13,13 @@ Log::Log(Trainer& trainer, const Backend& backend, const Settings& settings, con
       settings_(settings),
       first_step_(origin.step() + 1),
       timeline_(trainer.device) {
-  trainer.comm.host().on_leader([&] {
+  const std::string answer = trainer.comm.host().ask_leader([&] {
     metrics_.emplace(settings.output.folder,
                      origin.resumed && !origin.branched ? std::optional(origin.step()) : std::nullopt);
     console_.emplace();
+    return metrics_->last_validated_step() == origin.step() ? "validated" : "";
   });
+  start_is_validated = origin.branched || !answer.empty();
 }
 
 void Log::say(const std::string& text) {
@@ -83,7 +58,7 @@ void Log::start(const Backend& backend, const Placement& placement, const Data& 
           " layers, width ", model.width, ", vocabulary ", model.vocab));
   say(cat("memory    ", in_bytes(mine.total()), " a rank, of which state ", in_bytes(mine.lasting()),
           " (unsharded: ", in_bytes(baseline.total()), " and ", in_bytes(baseline.lasting()), ")"));
-  if (settings_.optimizer.steps > 0) {
+  if (settings_.optimizer.steps > 0 && data.train.size() > 0) {
     say(cat("data      ", data.train.name(), ": ", with_commas(data.train.size()), " tokens, ",
             with_commas(settings_.data.batch_tokens), " a step"));
   }
@@ -133,19 +108,7 @@ void Log::end_step(i64 step, const StepResult& result) {
       steps_ == 1 || step == last);
   if (!result.usable)
     warn(cat("step ", step, " has a loss or a gradient norm that is not finite, so its update was skipped."));
-  if (result.usable && result.counted > 0) watch_loss(step, result.loss);
-}
-
-// Guessing blindly has a loss of log(vocabulary). A model that was doing better and is now well above that has
-// diverged, unless it is a spike of a few steps from which the run recovers.
-void Log::watch_loss(i64 step, double loss) {
-  const double guessing = std::log(settings_.model.vocab);
-  last_loss_ = loss;
-  lowest_loss_ = std::min(lowest_loss_, loss);
-  bad_steps_ = loss < std::max(guessing, lowest_loss_) + 1 ? 0 : bad_steps_ + 1;
-  if (bad_steps_ < (step == settings_.optimizer.steps ? 1 : 10) || std::exchange(diverged_, true)) return;
-  warn(cat("WARNING: the loss has diverged. At step ", step, " it is ", fixed(loss, 2), ", and guessing would give ",
-           fixed(guessing, 2), ". The usual causes are too high an --lr, too short a --warmup, and --clip 0."));
+  last_loss_ = result.loss;
 }
 
 void Log::explain_demonstration() {
@@ -164,7 +127,7 @@ void Log::validation(i64 step, double loss) {
 
 void Log::sample(i64 step, const std::vector<int>& tokens, const std::string& text) {
   record({{"event", "sample"}, {"step", step}, {"tokens", tokens}, {"text", text}});
-  say(cat("\n--- sample at step ", step, " ---\n", printable(settings_.sampling.prompt + text), "\n---\n"));
+  say(cat("\n--- sample at step ", step, " ---\n", settings_.sampling.prompt + text, "\n---\n"));
 }
 
 // This is the Chrome trace format, which Perfetto opens. Each rank is a process, with a thread for each stream.
@@ -186,7 +149,7 @@ void Log::write_trace() {
       [&] { File(settings_.output.trace, File::Mode::replace).write(cat(trace_start, all.substr(1), "\n]}\n")); });
 }
 
-void Log::end(i64 step) {
+void Log::end(i64 step, Health health) {
   if (!settings_.output.trace.empty()) write_trace();
   const std::string hash = hash_state(trainer_.fsdp, {State::master});
   const std::string state_hash = hash_state(trainer_.fsdp, {State::master, State::mean, State::variance});
@@ -198,7 +161,8 @@ void Log::end(i64 step) {
           {"bytes_per_rank", to_json(Plan{0, trainer_.memory.arena.used, 0})["bytes_per_rank"]},
           {"wire_bytes_per_step", steps_ > 0 ? OrderedJson(wire_bytes_) : plan["wire_bytes_per_step"]}});
   const bool is_default = settings_.model_name == "tiny" && settings_.data.train.empty();
-  if (is_default && steps_ == 200 && settings_.optimizer.steps == 200 && !diverged_) explain_demonstration();
+  if (is_default && steps_ == 200 && settings_.optimizer.steps == 200 && health == Health::sound)
+    explain_demonstration();
   const double waited = timeline_.seconds_waited();
   const std::string waiting = cat(" On rank 0, compute waited ", fixed(waited, 1), " s (",
                                   fixed(100 * waited / seconds_, 0), "%) for communication and for slower ranks.");

@@ -18,7 +18,7 @@ class Log {
   void end_step(i64 step, const StepResult& result);
   void validation(i64 step, double loss);
   void sample(i64 step, const std::vector<int>& tokens, const std::string& text);
-  void end(i64 step);
+  void end(i64 step, Health health);
 
   void say(const std::string& text);
   void warn(const std::string& text);
@@ -27,11 +27,12 @@ class Log {
 
   // All that decides the bits, besides the settings and the data.
   const std::string computed_on;
+  // Has the step that this job starts from been validated, or was it another run's to validate?
+  bool start_is_validated = false;
 
  private:
   void record(const OrderedJson& event);
   void write_trace();
-  void watch_loss(i64 step, double loss);
   void explain_demonstration();
 
   Trainer& trainer_;
@@ -43,9 +44,8 @@ class Log {
   std::chrono::steady_clock::time_point step_start_;
   double peak_tokens_per_second_ = 0;  // At the GPUs' peak rate, or 0 if that is not known.
   double seconds_ = 0, recent_seconds_ = 0;
-  double last_loss_ = 0, lowest_loss_ = INFINITY;
-  bool diverged_ = false;
-  i64 bad_steps_ = 0, steps_ = 0, wire_bytes_ = 0;
+  double last_loss_ = 0;
+  i64 steps_ = 0, wire_bytes_ = 0;
 };
 
 // plan_report.cpp answers --plan, and spells a plan as metrics.jsonl does.

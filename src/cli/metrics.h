@@ -1,7 +1,7 @@
 // OUT/metrics.jsonl: one JSON object a line, written as it happens.
 #pragma once
 
-#include <fstream>
+#include <sstream>
 #include <utility>
 
 #include "src/base/json.h"
@@ -15,6 +15,9 @@ class Metrics {
     write_file(path, resumed_step ? lines_up_to(path, *resumed_step) : "");
     file_.emplace(path, File::Mode::append);
   }
+
+  // The last step that has a validation among the lines that were kept, or -1.
+  i64 last_validated_step() const { return last_validated_step_; }
 
   // Writes an event. With none, it waits until all that was written is on the disk. A failure must not end the
   // training, so its message is returned instead, and only the first time.
@@ -40,19 +43,21 @@ class Metrics {
     rename_durably(path, name);
   }
 
-  static std::string lines_up_to(const fs::path& path, i64 last_step) {
+  std::string lines_up_to(const fs::path& path, i64 last_step) {
     std::string kept;
-    std::ifstream file(path);
+    std::istringstream file(is_there(path) ? read_file(path, INT64_MAX) : "");
     for (std::string line; std::getline(file, line);) {
       const Json event = try_json(line);  // A line that a crash cut short does not parse.
       if (!event.is_object() || !event.contains("event") || event["event"] == "end") continue;
       if (event.contains("step") && event["step"] > last_step) break;
+      if (event["event"] == "val" && event.value("step", Json()).is_number()) last_validated_step_ = event["step"];
       kept += line + "\n";
     }
     return kept;
   }
 
   std::optional<File> file_;
+  i64 last_validated_step_ = -1;
   bool failed_ = false;
   bool mid_line_ = false;  // A write failed, perhaps after part of a line.
 };

@@ -86,6 +86,8 @@ struct OptimizerConfig {
   i64 steps = 200, warmup = unset;
   Schedule schedule = Schedule::cosine;
   double lr = unset, final_lr_fraction = 0.1, weight_decay = 0.1, beta1 = 0.9, beta2 = 0.95, clip = 1;
+
+  bool operator==(const OptimizerConfig&) const = default;
 };
 
 enum class Reduce { ordered, native };
@@ -147,4 +149,7 @@ struct OutputConfig {
   ExportType export_type = ExportType::fp32;
   i64 checkpoint_every = 100, keep = 2, keep_every = 0;
   i64 val_every = 50, val_batches = 8;
+
+  bool saves() const { return checkpoint_every > 0 || keep_every > 0; }
+  bool is_milestone(i64 step) const { return keep_every > 0 && step % keep_every == 0; }
 };

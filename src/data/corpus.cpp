@@ -1,9 +1,11 @@
 #include "src/data/corpus.h"
 
 #include <glob.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "src/base/hash.h"
 #include "src/data/text.h"
@@ -20,21 +22,32 @@ struct Header {
 };
 constexpr std::int32_t narrow_tokens = 20240520, wide_tokens = 20240801, rows = 20261226, llmc_model = 20240326;
 
-// A name that exists is taken as it is, whatever brackets or stars it has.
+// A corpus of up to this many tokens is checked and fingerprinted whole.
+constexpr i64 small_corpus = 1 << 24;
+
 std::vector<std::string> expand(const std::string& flag, const std::string& pattern) {
   std::error_code unknown;
   if (fs::is_directory(pattern, unknown)) {
     throw Error(flag, " ", pattern, " is a folder. Name a file, or a glob in quotes, such as ",
                 shell_word(fs::path(pattern) / "*train*.bin"), ".");
   }
-  if (is_there(pattern)) return {pattern};
-  glob_t found{};
-  glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
-  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
+  std::vector<std::string> paths = files_matching(pattern);
   if (paths.empty()) throw Error(flag, " ", pattern, " matches no file.");
-  std::sort(paths.begin(), paths.end());  // By bytes: glob's own order depends on the locale.
+  std::set<fs::path> folders;
+  for (const fs::path path : paths) folders.insert(path.has_parent_path() ? path.parent_path() : ".");
+  for (const fs::path& folder : folders) {
+    if (!is_there(folder / ".incomplete")) continue;
+    throw Error(folder.string(), " is incomplete: data/prepare.py was stopped while it moved its files in. ",
+                "Run it again.");
+  }
   return paths;
+}
+
+// MPI and a GPU's driver need descriptors too, so a corpus takes only a small share of those that a process may have.
+size_t most_open_files() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<rlim_t>(limit.rlim_cur / 8, 1, 300);
 }
 
 // Returns nothing if it is not a token file.
@@ -61,6 +74,8 @@ std::optional<Header> read_header(const File& file) {
   return header;
 }
 
+std::string checksum_of_start(const File& file) { return checksum(file.read_start(4096)); }
+
 void check_token(const std::string& name, i64 position, i64 token, i64 vocab) {
   if (token < vocab) return;
   throw Error(name, " has token ", token, " at position ", position, ", but the model's vocabulary has only ", vocab,
@@ -68,6 +83,16 @@ void check_token(const std::string& name, i64 position, i64 token, i64 vocab) {
 }
 
 }  // namespace
+
+std::vector<std::string> files_matching(const std::string& pattern) {
+  if (is_there(pattern)) return {pattern};
+  glob_t found{};
+  glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  std::sort(paths.begin(), paths.end());  // By bytes: glob's own order depends on the locale.
+  return paths;
+}
 
 Corpus::Corpus(const std::string& flag, const std::string& pattern) : name_(pattern) {
   if (pattern.empty()) {
@@ -86,7 +111,8 @@ Corpus::Corpus(const std::string& flag, const std::string& pattern) : name_(patt
       row_length_ = header->row_length;
       if (header->tokenizer != 0) tokenizers_.emplace(header->tokenizer, path);
       const i64 begin = is_text() ? 0 : size();
-      shards_.push_back({path, begin, begin + header->count, header->magic == narrow_tokens ? 2 : 4});
+      shards_.push_back(
+          {path, begin, begin + header->count, header->magic == narrow_tokens ? 2 : 4, checksum_of_start(file)});
     } else if (std::ssize(text_) + file.size() > most_text_bytes) {
       clean_text(path, file.read_start(1 << 16));  // If it is not text at all, that is the better message.
       throw Error(flag, " ", pattern, " is more than ", most_text_bytes / 1'000'000,
@@ -116,11 +142,16 @@ Corpus Corpus::split_off(i64 count) {
 }
 
 // On a network disk, opening a file takes longer than reading a sequence, so files stay open. A corpus may have more of
-// them than a process can have open, and those past the first few hundred take turns in one place.
+// them than a process can have open, and those past the limit take turns in one place.
 const File& Corpus::file_of(const Shard& shard) const {
   const i64 number = &shard - shards_.data();
-  if (open_files_.size() > 300 && !open_files_.contains(number)) open_files_.erase(std::prev(open_files_.end()));
-  return open_files_.try_emplace(number, shard.path, File::Mode::read).first->second;
+  if (const auto open = open_files_.find(number); open != open_files_.end()) return open->second;
+  if (open_files_.size() >= most_open_files()) open_files_.erase(std::prev(open_files_.end()));
+  const File& file = open_files_.try_emplace(number, shard.path, File::Mode::read).first->second;
+  // Other data may have been prepared into the same folder since the run began.
+  if (checksum_of_start(file) == shard.start) return file;
+  open_files_.erase(number);
+  throw Error(shard.path.string(), " has changed since the run began. Put it back, and resume.");
 }
 
 void Corpus::read(i64 first, std::span<int> tokens, i64 vocab) const {
@@ -145,8 +176,7 @@ void Corpus::read(i64 first, std::span<int> tokens, i64 vocab) const {
 }
 
 i64 Corpus::sampled_tokens(const Shard& shard) const {
-  constexpr i64 small = 1 << 24;
-  return std::min(shard.end - shard.begin, size() <= small ? small : 1 << 14);
+  return std::min(shard.end - shard.begin, size() <= small_corpus ? small_corpus : 1 << 14);
 }
 
 void Corpus::check(i64 vocab) const {
@@ -167,6 +197,18 @@ std::string Corpus::fingerprint() const {
     const std::string start =
         File(shard.path, File::Mode::read).read_start(sizeof(Header) + shard.token_bytes * sampled_tokens(shard));
     sum.add(start.data(), std::ssize(start));
+  }
+  return sum.value();
+}
+
+std::string Corpus::fingerprint_of_samples() const {
+  if (is_text() || size() <= small_corpus) return "";
+  constexpr i64 samples = 1024;
+  std::vector<int> tokens(1024);
+  RunningChecksum sum;
+  for (i64 i = 0; i < samples; ++i) {
+    read((size() - std::ssize(tokens)) * i / (samples - 1), tokens, INT64_MAX);
+    sum.add(tokens.data(), std::ssize(std::as_bytes(std::span(tokens))));
   }
   return sum.value();
 }

@@ -10,6 +10,9 @@
 
 #include "src/base/file.h"
 
+// The files that a name or a glob stands for, in order. A name that exists is taken as it is, whatever stars it has.
+std::vector<std::string> files_matching(const std::string& pattern);
+
 class Corpus {
  public:
   Corpus() = default;
@@ -36,13 +39,16 @@ class Corpus {
   // Finds the same fault before training: in all of a text or a small corpus, and in the start of each large file.
   void check(i64 vocab) const;
 
-  // Changes with the contents, but not with the names. Of large token files it sees lengths and samples.
+  // Changes with the contents, but not with the names. Of large token files it sees the lengths and the starts.
   std::string fingerprint() const;
+  // What that leaves out is sampled here, at 1,024 places that are evenly spread. It is empty if nothing is left out.
+  std::string fingerprint_of_samples() const;
 
  private:
   struct Shard {
     fs::path path;
     i64 begin, end, token_bytes;
+    std::string start;  // A checksum of its first bytes.
   };
   const File& file_of(const Shard& shard) const;
   i64 sampled_tokens(const Shard& shard) const;

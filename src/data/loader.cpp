@@ -39,7 +39,7 @@ i64 Loader::fill(int* batch, i64 micro_batch, bool one_epoch) const {
   const bool has_rows = corpus_.row_length() > 0;
   std::vector<int> window(T_ + 1);
   for (i64 b = 0; b < B_; ++b) {
-    const i64 sequence = micro_batch * B_ + b;
+    const i64 sequence = std::max<i64>(0, micro_batch * B_ + b + shift_);
     corpus_.read(window_of(sequence) * (has_rows ? T_ + 1 : T_), window, vocab_);
     for (i64 t = 0; t < T_; ++t) {
       const bool counts = (!has_rows || window[t + 1] < 0) && (!one_epoch || sequence < windows());

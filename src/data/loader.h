@@ -8,8 +8,9 @@
 class Loader {
  public:
   // The loader refers to the corpus. With a seed, it visits the windows in a new random order in each epoch.
-  Loader(const Corpus& corpus, const DataConfig& config, i64 vocab, std::optional<i64> seed = {})
-      : corpus_(corpus), B_(config.micro_batch), T_(config.seq_len), vocab_(vocab), seed_(seed) {}
+  // `shift` is added to the number of every sequence. It keeps a run's place when a resume changes the batch size.
+  Loader(const Corpus& corpus, const DataConfig& config, i64 vocab, std::optional<i64> seed = {}, i64 shift = 0)
+      : corpus_(corpus), B_(config.micro_batch), T_(config.seq_len), vocab_(vocab), shift_(shift), seed_(seed) {}
 
   // Window w is the T + 1 tokens from w * T on. The first T of them are the inputs, and the last T the targets.
   // In a file of conversations, window w is row w instead.
@@ -26,6 +27,6 @@ class Loader {
 
  private:
   const Corpus& corpus_;
-  i64 B_, T_, vocab_;
+  i64 B_, T_, vocab_, shift_;
   std::optional<i64> seed_;
 };

@@ -6,6 +6,7 @@
 
 #include "src/base/words.h"
 #include "src/store/manifest.h"
+#include "src/store/tokenizer_files.h"
 
 inline fs::path checkpoints_of(const fs::path& run) { return run / "checkpoints"; }
 fs::path checkpoint_folder(const fs::path& run, i64 step);
@@ -15,12 +16,15 @@ std::vector<i64> list_checkpoints(const fs::path& run);
 
 // Renames a damaged checkpoint, so that it is neither trusted nor pruned.
 void set_aside(const fs::path& folder);
+void remove_checkpoint(const fs::path& folder);
+// Removes what a job that was killed has left of a save or of a removal.
+void remove_temporaries(const fs::path& run);
 
 // The calls from here on are collective. All ranks get the same result, or throw the same error.
 
-// Saves the engine's state with the manifest, whose list of files it fills in, and then removes old checkpoints.
+// Saves the engine's state, and the leader's tokenizer files, with the manifest, whose lists of files it fills in.
 // It throws if the checkpoint could not be completed, which harms no earlier one.
-void save_checkpoint(const Fsdp& fsdp, Manifest manifest, const OutputConfig& output);
+void save_checkpoint(const Fsdp& fsdp, Manifest manifest, const TokenizerFiles& tokenizer, const fs::path& run);
 
 // Verifies every byte.
 Checkpoint open_checkpoint(Group& group, const fs::path& folder);

@@ -7,19 +7,36 @@
 
 namespace {
 
-void verify_file(const fs::path& folder, const ShardFile& expected) {
-  const File file(folder / expected.name, File::Mode::read);
-  if (file.size() != expected.bytes) {
-    throw Error(file.path().string(), " has ", file.size(), " bytes, but was saved with ", expected.bytes, ".");
+// Returns how the file differs from the one that was saved, or nothing. A file that cannot be read may be whole, so
+// that is thrown instead.
+std::string find_damage(const fs::path& path, std::optional<i64> bytes, const std::string& checksum) {
+  if (is_missing(path)) return cat(path.string(), " is missing.");
+  const i64 size = File(path, File::Mode::read).size();
+  if (bytes && size != *bytes) return cat(path.string(), " has ", size, " bytes, but was saved with ", *bytes, ".");
+  return checksum_of_file(path) == checksum ? "" : cat(path.string(), " does not match its checksum.");
+}
+
+// The same for this rank's share of the files.
+std::string find_damage(const Group& group, const Checkpoint& checkpoint) {
+  std::string damage;
+  const std::vector<ShardFile>& files = checkpoint.manifest.files;
+  for (size_t i = group.rank(); i < files.size() && damage.empty(); i += group.size())
+    damage = find_damage(checkpoint.folder / files[i].name, files[i].bytes, files[i].checksum);
+  if (!group.is_leader()) return damage;
+  for (const auto& [name, checksum] : checkpoint.manifest.tokenizer_checksums) {
+    if (damage.empty()) damage = find_damage(checkpoint.tokenizer_folder() / name, std::nullopt, checksum);
   }
-  RunningChecksum checksum;
-  std::string buffer(1 << 20, '\0');
-  for (i64 done = 0; done < expected.bytes; done += std::ssize(buffer)) {
-    const i64 count = std::min<i64>(std::ssize(buffer), expected.bytes - done);
-    file.read(buffer.data(), done, count);
-    checksum.add(buffer.data(), count);
+  return damage;
+}
+
+// Runs reading that is collective. If it fails, the message says what that does and does not mean.
+void read_carefully(const std::function<void()>& reading) {
+  try {
+    reading();
+  } catch (const Error& error) {
+    throw agreed(Error(error.what(), " That does not show that the checkpoint is damaged, so nothing was changed. ",
+                       "Try again once the file can be read."));
   }
-  if (checksum.value() != expected.checksum) throw Error(file.path().string(), " does not match its checksum.");
 }
 
 // Returns why the checkpoint is damaged, or nothing if it is whole. A fault that is not the checkpoint's own is thrown
@@ -27,12 +44,12 @@ void verify_file(const fs::path& folder, const ShardFile& expected) {
 std::string verify(Group& group, Checkpoint& checkpoint) {
   const fs::path path = checkpoint.folder / "manifest.json";
   require_same_listing(group, checkpoint.folder);
-  std::string text;
-  try {
-    text = group.ask_leader([&] { return read_file(path, most_json_bytes); });
-  } catch (const Error& error) {
-    return error.what();
-  }
+  std::string text, damage;
+  read_carefully([&] {
+    damage = group.ask_leader([&] { return is_missing(path) ? cat(path.string(), " is missing.") : ""; });
+    if (damage.empty()) text = group.ask_leader([&] { return read_file(path, most_json_bytes); });
+  });
+  if (!damage.empty()) return damage;
   require_same_contents(group, path);
   const Json json = try_json(text), version = json.is_object() ? json.value("format_version", Json()) : Json();
   if (version.is_number_integer() && version > checkpoint_format_version) {
@@ -41,13 +58,13 @@ std::string verify(Group& group, Checkpoint& checkpoint) {
                        ". Use a newer train_gpt."));
   }
   try {
-    group.agree([&] {
-      checkpoint.manifest = parse_manifest(path, text);
-      const std::vector<ShardFile>& files = checkpoint.manifest.files;
-      for (size_t i = group.rank(); i < files.size(); i += group.size()) verify_file(checkpoint.folder, files[i]);
-    });
+    checkpoint.manifest = parse_manifest(path, text);
   } catch (const Error& error) {
     return error.what();
+  }
+  read_carefully([&] { group.agree([&] { damage = find_damage(group, checkpoint); }); });
+  for (const std::string& found : group.collect(damage)) {
+    if (!found.empty()) return found;
   }
   return "";
 }

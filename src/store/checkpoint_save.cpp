@@ -1,6 +1,6 @@
 // Saving. Whenever the job is killed, the newest folder named step_N is whole:
 //   write and sync the shards in a temporary folder; agree that all ranks did; write the manifest;
-//   rename the folder; sync its parent; and only then remove old checkpoints.
+//   rename the folder; sync its parent. Only then does shelf.h remove old checkpoints.
 
 #include "src/store/checkpoint.h"
 #include "src/store/safetensors.h"
@@ -43,8 +43,18 @@ void write_shard(const Fsdp& fsdp, const fs::path& folder, ShardFile& file) {
   file.checksum = writer.checksum();
 }
 
+void write_tokenizer(Checkpoint& checkpoint, const TokenizerFiles& files) {
+  for (const auto& [name, contents] : files) {
+    make_folder(checkpoint.tokenizer_folder());
+    write_file(checkpoint.tokenizer_folder() / name, contents);
+    checkpoint.manifest.tokenizer_checksums[name] = checksum(contents);
+  }
+}
+
+}  // namespace
+
 void remove_temporaries(const fs::path& run) {
-  std::error_code ignored;  // What stays costs only space, and the next save tries again.
+  std::error_code ignored;  // What stays costs only space, and the next job tries again.
   std::vector<fs::path> found;
   for (const auto& entry : fs::directory_iterator(checkpoints_of(run), ignored)) {
     if (entry.path().filename().string().starts_with(cat(temporary_prefix, "step_"))) found.push_back(entry.path());
@@ -52,35 +62,13 @@ void remove_temporaries(const fs::path& run) {
   for (const fs::path& folder : found) fs::remove_all(folder, ignored);
 }
 
-// This looks at the manifest and at the files' lengths. Reading every byte would double the cost of a save.
-bool seems_whole(const fs::path& folder, i64 step) {
-  try {
-    const Manifest manifest = parse_manifest(folder, read_file(folder / "manifest.json", most_json_bytes));
-    return manifest.step == step && std::ranges::all_of(manifest.files, [&](const ShardFile& file) {
-             return File(folder / file.name, File::Mode::read).size() == file.bytes;
-           });
-  } catch (const Error&) {
-    return false;
-  }
+// It is renamed first, because half a removal must not look like a damaged checkpoint.
+void remove_checkpoint(const fs::path& folder) {
+  const fs::path doomed = with_prefix(temporary_prefix, folder);
+  std::error_code ignored;
+  fs::rename(folder, doomed, ignored);
+  fs::remove_all(doomed, ignored);
 }
-
-// Removes checkpoints that are older than the one just saved. A folder that is not a whole checkpoint neither counts
-// towards --keep nor is removed, since somebody else may have put it there.
-void prune(const OutputConfig& output, i64 saved_step) {
-  i64 kept = 1;
-  for (const i64 step : list_checkpoints(output.folder)) {
-    const fs::path folder = checkpoint_folder(output.folder, step);
-    const bool is_milestone = output.keep_every > 0 && step % output.keep_every == 0;
-    if (is_milestone && kept >= output.keep) continue;
-    if (output.keep == 0 || step >= saved_step || !seems_whole(folder, step) || ++kept <= output.keep) continue;
-    // It is renamed first, because half a removal must not look like a damaged checkpoint.
-    std::error_code ignored;
-    fs::rename(folder, with_prefix(temporary_prefix, folder), ignored);
-  }
-  remove_temporaries(output.folder);
-}
-
-}  // namespace
 
 void set_aside(const fs::path& folder) {
   fs::path name = with_prefix("damaged_", folder);
@@ -88,13 +76,13 @@ void set_aside(const fs::path& folder) {
   rename_durably(folder, name);
 }
 
-void save_checkpoint(const Fsdp& fsdp, Manifest manifest, const OutputConfig& output) {
+void save_checkpoint(const Fsdp& fsdp, Manifest manifest, const TokenizerFiles& tokenizer, const fs::path& run) {
   Group& group = fsdp.comm.host();
-  const fs::path run = output.folder, folder = checkpoint_folder(run, manifest.step),
-                 temporary = with_prefix(temporary_prefix, folder);
+  const fs::path folder = checkpoint_folder(run, manifest.step), temporary = with_prefix(temporary_prefix, folder);
+  Checkpoint checkpoint{temporary, std::move(manifest)};
   try {
     group.on_leader([&] {
-      remove_temporaries(run);
+      fs::remove_all(temporary);
       make_folder(temporary);
     });
 
@@ -108,16 +96,16 @@ void save_checkpoint(const Fsdp& fsdp, Manifest manifest, const OutputConfig& ou
     group.on_leader([&] {
       for (int rank = 0; rank < group.size(); ++rank) {
         if (sizes[rank] == 0) continue;
-        ShardFile& file = manifest.files.emplace_back(describe_shard(fsdp.layout, rank));
+        ShardFile& file = checkpoint.manifest.files.emplace_back(describe_shard(fsdp.layout, rank));
         file.bytes = sizes[rank];
         file.checksum = checksums[rank];
         if (File(temporary / file.name, File::Mode::read).size() != file.bytes)
           throw Error(file.name, " changed while it was being saved.");
       }
-      write_file(temporary / "manifest.json", to_text(manifest));
+      write_tokenizer(checkpoint, tokenizer);
+      write_file(temporary / "manifest.json", to_text(checkpoint.manifest));
       if (is_there(folder)) set_aside(folder);
       rename_durably(temporary, folder);
-      prune(output, manifest.step);
     });
   } catch (const Error&) {
     if (group.is_leader()) remove_temporaries(run);  // If the disk is full, this is what the next try needs.

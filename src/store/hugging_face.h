@@ -4,6 +4,7 @@
 #include "src/base/json.h"
 #include "src/fsdp/state.h"
 #include "src/store/safetensors.h"
+#include "src/store/tokenizer_files.h"
 
 // ---- config.json ----
 
@@ -11,7 +12,7 @@
 ModelConfig read_config(const fs::path& path, const Json& json);
 Json write_config(const ModelConfig& model);
 
-// In config.json, this says whether we trained the model on the bytes of a text. It also marks our own exports.
+// In config.json, this says whether we trained the model on the bytes of a text.
 constexpr const char* byte_level_key = "train_gpt_byte_level";
 
 // ---- Weights ----
@@ -58,26 +59,11 @@ class Pretrained {
 
 // ---- Writing a folder ----
 
-// Every file that an export may have. The first release knew only the first eight.
-constexpr const char* export_names[] = {
-    "config.json",           "model.safetensors",       "vocab.json",        "merges.txt",      "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model", "chat_template.jinja",
-    "generation_config.json"};
+// An export's config.json. `separator` is the token between documents, which a model that reads bytes does not have.
+Json exported_config(const ModelConfig& model, Type type, std::optional<int> separator, const TokenizerFiles& files);
 
-struct Export {
-  fs::path folder;
-  Type type;
-  ModelConfig config;
-  std::string tokenizer;
-  // The chat template and the generation settings come from the first of these folders that has them.
-  std::vector<fs::path> chat_sources;
+// This is collective. The leader receives one unit at a time, and writes it to `file`. Returns the file's checksum.
+std::string export_weights(const Fsdp& fsdp, const ModelConfig& model, Type type, const fs::path& file);
 
-  // Throws if writing would destroy, or be mixed with, a file that no earlier export wrote.
-  void require_replaceable() const;
-  // This is collective. The leader receives one unit at a time, and writes it.
-  void write(const Fsdp& fsdp) const;
-
- private:
-  std::map<std::string, std::string> side_files() const;
-  void write_beside_weights(const fs::path& staged) const;
-};
+// Does the folder hold just these weights, exactly or rounded to bf16?
+bool is_export_of(const fs::path& folder, const Source& weights);

@@ -12,7 +12,12 @@ std::string to_text(const Manifest& manifest) {
   Json json = {{"format_version", checkpoint_format_version},
                {"step", manifest.step},
                {"settings", manifest.settings},
-               {"data_fingerprint", manifest.data_fingerprint},
+               {"data_fingerprint", manifest.data.main},
+               {"data_samples", manifest.data.samples},
+               {"standing", manifest.standing.value()},
+               {"calm", manifest.is_calm},
+               {"losses", manifest.losses},
+               {"tokenizer_files", manifest.tokenizer_checksums},
                {"computed_on", manifest.computed_on},
                {"files", Json::array()}};
   for (const ShardFile& file : manifest.files) {
@@ -25,6 +30,10 @@ std::string to_text(const Manifest& manifest) {
   return to_text(json, 1) + "\n";
 }
 
+static void require_inside(const fs::path& manifest, const std::string& name) {
+  if (name.find('/') != std::string::npos) throw Error(manifest.string(), " names a file outside its folder.");
+}
+
 Manifest parse_manifest(const fs::path& path, const std::string& text) {
   Manifest manifest;
   use_json(path, text, [&](const Json& json) {
@@ -32,13 +41,20 @@ Manifest parse_manifest(const fs::path& path, const std::string& text) {
     whole_number(path, json.at("format_version"), 1, checkpoint_format_version);
     manifest.step = whole_number(path, json.at("step"), 0, INT32_MAX);
     manifest.settings = json.at("settings").get<Json::object_t>();
-    manifest.data_fingerprint = json.at("data_fingerprint").get<std::string>();
+    manifest.data = {json.at("data_fingerprint").get<std::string>(), json.value("data_samples", "")};
+    if (json.contains("standing")) {
+      manifest.standing = json["standing"].get<Standing>();
+      json.at("calm").get_to(manifest.is_calm);
+      json.at("losses").get_to(manifest.losses);
+      json.at("tokenizer_files").get_to(manifest.tokenizer_checksums);
+    }
+    for (const auto& [name, sum] : manifest.tokenizer_checksums) require_inside(path, name);
     for (const Json& entry : json.at("files")) {
       ShardFile file{entry.at("name").get<std::string>(),
                      whole_number(path, entry.at("bytes"), 0, INT64_MAX),
                      entry.at("checksum").get<std::string>(),
                      {}};
-      if (file.name.find('/') != std::string::npos) throw Error(path.string(), " names a file outside its folder.");
+      require_inside(path, file.name);
       // A value and its two moments take 12 bytes, so the files' lengths bound what will be allocated.
       i64 room = file.bytes / 12;
       for (const auto& [name, range] : entry.at("ranges").items()) {

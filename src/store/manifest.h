@@ -4,6 +4,7 @@
 
 #include "src/base/json.h"
 #include "src/fsdp/state.h"
+#include "src/store/standing.h"
 
 constexpr i64 checkpoint_format_version = 1;
 
@@ -14,12 +15,28 @@ struct ShardFile {
   std::map<std::string, Range> ranges;  // By parameter name.
 };
 
+// Corpus has the meaning of each part.
+struct DataFingerprint {
+  std::string main, samples;
+
+  // Older checkpoints have no samples, and are compared without them.
+  bool matches(const DataFingerprint& saved) const {
+    return main == saved.main && (saved.samples.empty() || samples == saved.samples);
+  }
+};
+
 struct Manifest {
   i64 step = 0;
   Json settings;  // What a resume restores. The store only keeps it.
-  std::string data_fingerprint;
+  DataFingerprint data;
   std::vector<ShardFile> files;
-  std::string computed_on = {};  // For whoever wants to reproduce the bits. It is only written.
+  std::string computed_on;  // For whoever wants to reproduce the bits. It is only written.
+
+  // Older checkpoints lack these four.
+  std::optional<Standing> standing;
+  bool is_calm = false;  // The run showed no sign of trouble at this step.
+  LossHistory losses;
+  std::map<std::string, std::string> tokenizer_checksums;  // By the name of each file in tokenizer_folder().
 };
 
 std::string to_text(const Manifest& manifest);
@@ -31,6 +48,7 @@ struct Checkpoint {
   fs::path folder;
   Manifest manifest;
 
+  fs::path tokenizer_folder() const { return folder / "tokenizer"; }
   // Throws unless the files' ranges cover each of the layout's parameters exactly once.
   void require_cover(const Layout& layout) const;
   // Reads any piece from whichever files hold it. The source refers to this checkpoint.

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "src/base/signals.h"
 #include "src/train/trainer.h"
 
 // Picks a token with the probabilities softmax(logits / temperature).
@@ -18,8 +17,6 @@ inline int choose_token(const std::vector<float>& logits, double temperature, Ra
   const auto chosen = std::ranges::upper_bound(running, random.uniform() * sum);
   return chosen == running.end() ? best : static_cast<int>(chosen - running.begin());
 }
-
-inline bool any_rank_stops(Group& group) { return std::ranges::max(group.collect(int{stop_requested()})) != 0; }
 
 // Continues `tokens`, and returns the new ones. It ends early if any rank is asked to stop.
 inline std::vector<int> sample(Trainer& trainer, const SamplingConfig& config, std::vector<int> tokens) {

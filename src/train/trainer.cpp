@@ -83,7 +83,7 @@ void Trainer::read_step(i64 step, const Loader& data) {
     // A rank that is left over in the last round repeats the last micro-batch. Its loss and gradient are ignored.
     const i64 j = round * comm.size() + comm.rank();
     try {
-      const i64 ignored = data.fill(batch, (config.data.overfit ? 0 : (step - 1) * G) + std::min(j, G - 1));
+      const i64 ignored = data.fill(batch, first_micro_batch(step) + std::min(j, G - 1));
       if (j >= G) continue;
       read_.targets += config.data.micro_batch_tokens();
       read_.ignored += ignored;
@@ -105,25 +105,44 @@ const Totals& Trainer::await_totals() {
   return *static_cast<const Totals*>(host_totals_.get());
 }
 
-double Trainer::validate(const Loader& data, i64 micro_batches) {
+bool any_rank_stops(Group& group) { return std::ranges::max(group.collect(int{stop_requested()})) != 0; }
+
+// Forward passes alone. A validation can be long, so it gives way to a request to stop.
+std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_batches, bool is_validation) {
   device.fill(memory.totals, 0);
   std::vector<int> batch(memory.batches.cols);
+  const auto [begin, end] = micro_batches;
   i64 mine = 0, counted = 0;  // The targets that count: on this rank, and on all.
-  for (i64 first = 0; first < micro_batches; first += comm.size()) {
+  i64 first = begin;
+  for (; first < end; first += comm.size()) {
+    if (is_validation && first > begin && any_rank_stops(comm.host())) break;
     // A rank without a micro-batch still makes the pass, because the others need its slices of the weights.
     const i64 j = first + comm.rank();
     comm.host().agree([&] {
-      const i64 ignored = data.fill(batch.data(), std::min(j, micro_batches - 1), true);
-      if (j < micro_batches) mine += config.data.micro_batch_tokens() - ignored;
+      const i64 ignored = data.fill(batch.data(), std::min(j, end - 1), is_validation);
+      if (j < end) mine += config.data.micro_batch_tokens() - ignored;
     });
     device.upload(memory.batches.row_range(0, 1), batch.data());
-    model_.evaluate(batch_of(0), j < micro_batches ? &memory.totals.as<Totals>()->loss : nullptr);
+    model_.evaluate(batch_of(0), j < end ? &memory.totals.as<Totals>()->loss : nullptr);
   }
   // host() also waits for compute, so the losses are complete before the all-reduce.
   for (const i64 count : comm.host().collect(mine)) counted += count;
   reduce_totals();
   fsdp.forget_gathered();  // This way every step sends the same bytes, whatever came before it.
-  return await_totals().loss.value() / std::max<i64>(counted, 1);
+  const Score result{await_totals().loss.value(), counted};
+  return first < end ? std::nullopt : std::optional(result);
+}
+
+std::optional<double> Trainer::validate(const Loader& data, i64 micro_batches) {
+  const std::optional<Score> result = score(data, {0, micro_batches}, true);
+  if (!result) return {};
+  return result->loss_sum / std::max<i64>(result->counted, 1);
+}
+
+double Trainer::loss_on_batch_of(i64 step, const Loader& data) {
+  const i64 first = first_micro_batch(step);
+  const Score result = *score(data, {first, first + config.data.micro_batches()}, false);
+  return result.counted > 0 ? result.loss_sum / result.counted : NAN;
 }
 
 // The pass always has the window's length, so that it needs only one set of kernels. Attention is causal, so the

@@ -14,14 +14,19 @@ struct StepResult {
   std::optional<Error> failure;  // Why a rank had no data. All ranks hold the same error.
 };
 
+// This is collective. It says whether any rank has been asked to stop.
+bool any_rank_stops(Group& group);
+
 // Every rank must make the same calls, the constructor included, and every rank gets the same results.
 class Trainer {
  public:
   Trainer(Device& its_device, Communicator& its_comm, TrainingConfig its_config);
 
   StepResult step(i64 step, const Loader& data);
-  // Returns the mean loss over the first micro-batches of the data.
-  double validate(const Loader& data, i64 micro_batches);
+  // Returns the mean loss over the first micro-batches of the data, or nothing if a request to stop cut that short.
+  std::optional<double> validate(const Loader& data, i64 micro_batches);
+  // Returns the loss that the present weights have on a step's batch, or NaN if none of its targets count.
+  double loss_on_batch_of(i64 step, const Loader& data);
   // Returns the logits of the token that follows these. It sees the last `window` of them at most.
   std::vector<float> predict(const std::vector<int>& tokens, i64 window);
 
@@ -37,6 +42,12 @@ class Trainer {
   Batch batch_of(i64 round) const {
     return {memory.batches.row_range(round, 1), config.data.micro_batch, config.data.seq_len};
   }
+  i64 first_micro_batch(i64 step) const { return config.data.overfit ? 0 : (step - 1) * config.data.micro_batches(); }
+  struct Score {
+    double loss_sum;
+    i64 counted;
+  };
+  std::optional<Score> score(const Loader& data, Range micro_batches, bool is_validation);
   void read_step(i64 step, const Loader& data);
   void reduce_totals();
   const Totals& await_totals();

@@ -1,0 +1,62 @@
+#include "src/cli/room.h"
+
+#include <sys/stat.h>
+
+#include "src/model/family.h"
+#include "src/store/shelf.h"
+
+namespace {
+
+void require_room(const fs::path& folder, double needed, const std::string& what, const char* remedy) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(folder, unknown);
+  if (unknown || space.capacity == 0 || needed <= static_cast<double>(space.available)) return;
+  throw Error("the disk of ", folder.string(), " has ", in_bytes(space.available), " free, too little for ", what, " (",
+              in_bytes(needed), "). ", remedy);
+}
+
+bool share_a_disk(const fs::path& one, const fs::path& other) {
+  struct stat first {};
+  struct stat second {};
+  return stat(one.c_str(), &first) == 0 && stat(other.c_str(), &second) == 0 && first.st_dev == second.st_dev;
+}
+
+// How many checkpoints this job adds to those that are on the disk already.
+struct Growth {
+  i64 at_most = 0, at_the_end = 0;
+};
+
+Growth checkpoints_to_fit(const Settings& settings, const Origin& origin) {
+  const OutputConfig& output = settings.output;
+  const i64 start = origin.step(), last = settings.last_step(), every = output.checkpoint_every;
+  if (origin.resumed && !origin.branched && start >= last) return {};
+  const i64 milestones = output.keep_every > 0 ? last / output.keep_every - start / output.keep_every : 0;
+  if (every == 0) return {milestones, milestones};
+
+  i64 saves = std::max<i64>(1, ceil_div(last, every) - start / every);
+  if (output.keep_every % every != 0) saves += milestones;  // These are saved besides the others.
+  if (output.keep == 0) return {saves, saves};
+  // A save needs room for one checkpoint beyond those that are kept. The ones already on disk have theirs.
+  const i64 kept = milestones + std::max<i64>(0, output.keep - Shelf(output).count_removable());
+  return {std::min(saves, kept + 1), std::min(saves, kept)};
+}
+
+}  // namespace
+
+void require_room_for_outputs(const Settings& settings, const Origin& origin, const Data& data) {
+  const OutputConfig& output = settings.output;
+  const auto parameters = static_cast<double>(make_layout(settings.model, 1).parameter_count);
+  double tokenizer_bytes = 0;
+  for (const auto& [name, contents] : data.tokenizer_files) tokenizer_bytes += static_cast<double>(contents.size());
+  const double checkpoint_bytes = 12 * parameters + tokenizer_bytes;
+  const double export_bytes = parameters * size_of(settings.export_type()) + tokenizer_bytes;
+
+  const Growth growth = checkpoints_to_fit(settings, origin);
+  require_room(output.folder, checkpoint_bytes * growth.at_most, counted(growth.at_most, "checkpoint"),
+               "Free some space, lower --keep, or name another --out.");
+  if (output.export_to.empty()) return;
+  const i64 beside = share_a_disk(output.folder, output.export_to) ? growth.at_the_end : 0;
+  require_room(output.export_to, export_bytes + checkpoint_bytes * beside,
+               beside > 0 ? cat("the export and ", counted(beside, "checkpoint")) : "the export",
+               "Free some space, or name a folder on another disk for --export.");
+}

@@ -1,0 +1,133 @@
+#include "src/cli/saver.h"
+
+#include "src/fsdp/optimizer.h"
+
+Saver::Saver(const Fsdp& fsdp, const Settings& settings, const Origin& origin, const Data& data, DivergenceWatch& watch,
+             Log& log)
+    : fsdp_(fsdp),
+      settings_(settings),
+      origin_(origin),
+      data_(data),
+      watch_(watch),
+      log_(log),
+      saved_step_(origin.resumed && !origin.branched ? origin.step() : -1) {
+  fsdp.comm.host().on_leader([&] { shelf_.emplace(settings.output); });
+}
+
+// Weights that this job has no part in, as with --steps 0, stand as they did where they came from.
+Standing Saver::standing_at(i64 step) {
+  const i64 steps = settings_.optimizer.steps;
+  if (steps == 0 || step > steps) return origin_.standing;
+  return {.run = origin_.record.name, .step = step, .finished = step == steps, .health = watch_.health()};
+}
+
+std::optional<Error> Saver::try_save(i64 step) {
+  if (step == saved_step_) return {};
+  log_.sync();
+  const Standing standing = standing_at(step);
+  const Manifest manifest{.step = step,
+                          .settings = to_json(settings_, false),
+                          .data = data_.fingerprint,
+                          .files = {},
+                          .computed_on = log_.computed_on,
+                          .standing = standing,
+                          .is_calm = standing.is_final() || watch_.is_calm(),
+                          .losses = watch_.history(),
+                          .tokenizer_checksums = {}};
+  try {
+    save_checkpoint(fsdp_, manifest, data_.tokenizer_files, settings_.output.folder);
+  } catch (const Error& error) {
+    if (!error.agreed) throw;
+    return agreed(
+        Error("the checkpoint of step ", step, " was not saved: ", error.what(), " Earlier checkpoints are unharmed."));
+  }
+  fsdp_.comm.host().on_leader([&] { shelf_->add(manifest); });
+  saved_step_ = step;
+  return {};
+}
+
+std::optional<Error> Saver::try_last_save(i64 step) {
+  const OutputConfig& output = settings_.output;
+  return output.checkpoint_every > 0 || (step > 0 && output.is_milestone(step)) ? try_save(step) : std::nullopt;
+}
+
+void Saver::save_if_due(i64 step) {
+  const i64 every = settings_.output.checkpoint_every;
+  const bool is_due = (every > 0 && step % every == 0) || settings_.output.is_milestone(step);
+  if (!is_due) return;
+  const std::optional<Error> failure = try_save(step);
+  if (watch_.health() != Health::sound) return;  // Such weights are no loss, and the watch says when the run ends.
+  failures_ = failure ? failures_ + 1 : 0;
+  if (failures_ == 3) throw agreed(Error(failure->what(), " That is three failed saves in a row, so the run ends."));
+  if (failure) log_.warn(cat(failure->what(), " Training goes on, and the next save will try again."));
+}
+
+void Saver::save_and_throw(i64 step, const Error& error) {
+  if (error.agreed && step > origin_.step()) {
+    if (const std::optional<Error> failure = try_last_save(step)) log_.warn(failure->what());
+  }
+  throw Error(error);
+}
+
+// The checkpoint to which a diverged run can go back is one of its own, or else the one that it branched from.
+std::optional<Checkpoint> Saver::find_refuge() const {
+  const fs::path run = settings_.output.folder;
+  if (const std::optional<i64> step = shelf_->refuge(watch_.history())) return glance_at(run, *step);
+  const Arguments& first = origin_.record.arguments;
+  std::optional<Checkpoint> source;
+  if (first.contains("resume-from")) source = glance_at(first.at("resume-from"));
+  if (origin_.branched) source = origin_.checkpoint;
+  const bool is_sound = source && source->manifest.standing.value_or(Standing{}).health == Health::sound;
+  return is_sound ? source : std::nullopt;
+}
+
+// The command branches off at the refuge. Its rate is a tenth of the highest that this run had reached by then, or the
+// checkpoint's own if that is lower, as it is when a resume raised the rate.
+std::string Saver::way_back(const CommandLine& line) const {
+  const fs::path run = fs::path(settings_.output.folder) / "";
+  const OptimizerConfig& optimizer = settings_.optimizer;
+  const std::optional<Checkpoint> refuge = find_refuge();
+  if (!refuge) {
+    return "There is no checkpoint from before that. Start again with another --out, and a lower --lr or a longer "
+           "--warmup.";
+  }
+
+  const i64 back_to = refuge->manifest.step;
+  const double reached = back_to < optimizer.warmup ? learning_rate(optimizer, back_to + 1) : optimizer.lr;
+  const double rate = std::min(reached / 10, refuge->manifest.settings.value("lr", reached));
+  fs::path out = cat(run.parent_path().string(), "-again");
+  if (run.parent_path().filename().string().starts_with('.')) out = run / "again";  // The folder is "." or "..".
+  while (is_there(out)) out += "-again";
+  return cat("The checkpoint of step ", back_to, " is from before that. To go back to it, with a lower rate:\n  ",
+             launch_command(line, settings_, fsdp_.comm.size(),
+                            cat("--resume-from ", shell_word(refuge->folder), " --out ", shell_word(out), " --steps ",
+                                optimizer.steps, " --lr ", std::setprecision(2), rate)));
+}
+
+void Saver::finish(i64 step, Exporter& exporter, const CommandLine& line) {
+  const OutputConfig& output = settings_.output;
+  const Standing standing = standing_at(step);
+  const std::optional<Error> failure = try_last_save(step);
+  if (standing.health == Health::diverged && settings_.optimizer.steps > 0) {
+    log_.end(step, standing.health);
+    throw agreed(Error("the run has diverged: at step ", step, ", ", watch_.evidence(), ". ",
+                       output.export_to.empty() ? "" : "Nothing was exported. ",
+                       fsdp_.comm.host().ask_leader([&] { return way_back(line); })));
+  }
+
+  // The export is tried even if the last save failed, because it may then be all that is left of the run.
+  std::string exported;
+  try {
+    exported = exporter.write(fsdp_, standing);
+  } catch (const Error& error) {
+    if (!failure || !error.agreed) throw;
+  }
+  if (failure) throw Error(*failure);
+
+  log_.end(step, standing.health);
+  if (!exported.empty()) log_.say(exported);
+  if (step >= settings_.optimizer.steps) return;
+  if (step != saved_step_) return log_.say("Stopped. This step was not saved, because of --checkpoint-every 0.");
+  const std::string resume = cat("--out ", shell_word(output.folder), " --resume");
+  log_.say(cat("Stopped and saved. To continue:\n  ", launch_command(line, settings_, fsdp_.comm.size(), resume)));
+}
