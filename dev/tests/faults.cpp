@@ -4,7 +4,13 @@
 //   FAULT_HANG=CALL  MPI_Init_thread, MPI_Finalize or MPI_Abort never returns
 //   FAULT_EARLY=1    SIGUSR1 arrives while the libraries are still loading
 //   FAULT_FULL=TEXT  syncing a file whose path has TEXT in it finds the disk full
+//   FAULT_BUCKET=1   no folder can be renamed, as on a mounted bucket
+//   FAULT_STALE=TEXT reading a file whose path has TEXT in it gives ESTALE, the first FAULT_TIMES times
+//   FAULT_FREE=N     every disk says that it has N bytes free
+//   FAULT_COUNT=FILE each entry of a folder that is listed, and each read of a manifest, adds a line to FILE
+#include <dirent.h>
 #include <dlfcn.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -12,6 +18,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <string>
 
 namespace {
@@ -38,6 +45,16 @@ void hang_if_asked(const std::string& call) {
   for (const char* hung = std::getenv("FAULT_HANG"); hung && hung == call;) pause();
 }
 
+bool refuses_to_rename(const char* path) {
+  if (!std::getenv("FAULT_BUCKET") || !std::filesystem::is_directory(path)) return false;
+  errno = ENOTSUP;
+  return true;
+}
+
+void note_look(const std::string& path) {
+  if (const char* file = std::getenv("FAULT_COUNT")) std::ofstream(file, std::ios::app) << path << "\n";
+}
+
 [[gnu::constructor]] void signal_early() {
   if (std::getenv("FAULT_EARLY")) kill(getpid(), SIGUSR1);
 }
@@ -62,6 +79,7 @@ extern "C" int MPI_Abort(void* communicator, int status) {
 
 extern "C" int renameat2(int from_folder, const char* from, int to_folder, const char* to, unsigned flags) noexcept {
   count_call(from);
+  if (refuses_to_rename(from)) return -1;
   return original<decltype(renameat2)>("renameat2")(from_folder, from, to_folder, to, flags);
 }
 
@@ -77,10 +95,35 @@ extern "C" int fsync(int descriptor) {
 
 extern "C" int rename(const char* from, const char* to) noexcept {
   count_call(from);
+  if (refuses_to_rename(from)) return -1;
   return original<decltype(rename)>("rename")(from, to);
 }
 
 extern "C" int unlinkat(int folder, const char* name, int flags) noexcept {
   count_call(path_of(folder) + name);
   return original<decltype(unlinkat)>("unlinkat")(folder, name, flags);
+}
+
+extern "C" ssize_t pread(int descriptor, void* to, size_t bytes, off_t offset) {
+  static int failures = 0;
+  const std::string path = path_of(descriptor);
+  if (path.ends_with("manifest.json")) note_look(path);
+  const char* part = std::getenv("FAULT_STALE");
+  if (part && path.find(part) != std::string::npos && failures++ < std::stoi(std::getenv("FAULT_TIMES"))) {
+    errno = ESTALE;
+    return -1;
+  }
+  return original<decltype(pread)>("pread")(descriptor, to, bytes, offset);
+}
+
+extern "C" dirent* readdir(DIR* folder) {
+  dirent* entry = original<decltype(readdir)>("readdir")(folder);
+  if (entry && std::string(entry->d_name).starts_with("step_")) note_look(entry->d_name);
+  return entry;
+}
+
+extern "C" int statvfs(const char* path, struct statvfs* facts) noexcept {
+  const int result = original<int(const char*, struct statvfs*)>("statvfs")(path, facts);
+  if (const char* free = std::getenv("FAULT_FREE")) facts->f_bavail = std::stoull(free) / facts->f_frsize;
+  return result;
 }

@@ -13,6 +13,7 @@ TEST_F(BadInput, FlagsAndFiles) {
   put(folder / "other/file", "");
   put(folder / "bare.bin", token_file({300, 7, 0}).substr(1024));
   put(folder / "shard.npy", "\x93NUMPY");
+  put(folder / "records.JSONL", get(folder / "text.txt"));
   put(folder / "rows.bin", wide_file({1, 2, 3}, 2));
   const std::pair<const char*, const char*> cases[] = {
       {"--stpes 5", "no flag --stpes"},
@@ -45,6 +46,7 @@ TEST_F(BadInput, FlagsAndFiles) {
       {"-e gpt3:c5140", "--model gpt3:c5120"},
       {"--resume-from other", "is no checkpoint"},
       {"-i bare.bin", "--format uint16"},
+      {"-i records.JSONL", "run: data/prepare.py records.JSONL"},
       {"-i shard.npy", "a NumPy array"},
       {"-i rows.bin -t 4", "Use --seq-len 2"},
       {"-e d13", "neither a folder nor a size"},
@@ -145,7 +147,7 @@ TEST_F(BadInput, HelpAndVersionArePrintedOnce) {
       "-q,--final-lr-fraction -c,--weight-decay --beta1 --beta2 --clip -z,--stage --reduce --recompute --device "
       "--precision --attention --threads --timeout --memory-limit --plan --ranks --json -o,--out -n,--checkpoint-every "
       "--keep --resume --stop-after --export -v,--val-every --val-batches -g,--generate -s,--sample-every "
-      "--temperature --prompt --trace --kv-heads --mlp-width --export-type --keep-every --resume-from");
+      "--temperature --prompt --trace --kv-heads --mlp-width --export-type --keep-every --resume-from --trust-data");
   Settings settings;
   std::string known;
   for (const Flag& flag : flags_of(settings)) {

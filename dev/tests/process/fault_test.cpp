@@ -126,6 +126,46 @@ TEST_F(Fault, AFrozenRankEndsTheJobAfterTheTimeout) {
   EXPECT_TRUE(has(outcome.err, "all-"));
 }
 
+// A scheduler suspends a job's ranks one after another, so some are already waiting for the others.
+TEST_F(Fault, TimeForWhichARankWasSuspendedIsNoTimeout) {
+  start(2, endless + "-o run --timeout 3");
+  ASSERT_TRUE(wait_for_step("run", 1));
+  for (const int rank : {0, 1}) {
+    send_signal(pid_of(rank), SIGSTOP);
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  std::this_thread::sleep_for(std::chrono::seconds(3));
+  for (const int rank : {1, 0}) {
+    send_signal(pid_of(rank), SIGCONT);
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  send_signal(pid_of(0), SIGTERM);
+  const Outcome outcome = finish();
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(saved_steps("run").size(), 1U);
+}
+
+// The file is sparse, and a validation on all of it would take hours.
+TEST_F(Fault, ASignalCutsAValidationShortAndTheResumeMakesUpForIt) {
+  prepare("data", "word");
+  constexpr int count = 2'000'000'000;
+  std::string header = token_file({});
+  std::memcpy(&header[8], &count, sizeof count);
+  put(folder / "data/val.bin", header);
+  fs::resize_file(folder / "data/val.bin", 1024 + 2 * i64{count});
+
+  const std::string flags = small_on_tokens + "-x 6 -v 4 --val-batches 5 ";
+  succeed(1, flags + "-o straight");
+  succeed(1, flags + "-o run --stop-after 3");
+  start(2, "-o run --resume --val-batches 100000000");
+  ASSERT_TRUE(wait_for_step("run", 4));
+  send_signal(pid_of(1), SIGTERM);
+  EXPECT_EQ(finish().status, 0);
+  EXPECT_EQ(saved_steps("run").back(), 4);
+  succeed(1, "-o run --resume --val-batches 5");
+  EXPECT_EQ(results("run"), results("straight"));
+}
+
 std::string full_disk(const std::string& path_part) {
   return "[ $RANK = 1 ] && export LD_PRELOAD=$FAULTS FAULT_FULL=" + path_part;
 }

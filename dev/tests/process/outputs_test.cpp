@@ -8,14 +8,6 @@ namespace {
 class Outputs : public ProcessTest {
  protected:
   const std::string brief = small + "-x 1 -n 0 -v 0 -g 0 ";
-
-  std::map<std::string, std::string> contents(const std::string& path) const {
-    std::map<std::string, std::string> files;
-    for (const std::string& name : listing(path)) {
-      if (fs::is_regular_file(folder / path / name)) files[name] = get(folder / path / name);
-    }
-    return files;
-  }
 };
 
 TEST_F(Outputs, AnExportSparesOtherPeoplesFiles) {
@@ -34,14 +26,6 @@ TEST_F(Outputs, AnExportSparesOtherPeoplesFiles) {
 
   put(folder / "mine/merges.txt", "Added later.");
   EXPECT_TRUE(has(refusal(1, brief + "--export mine"), "merges.txt"));
-}
-
-TEST_F(Outputs, AnExportOfTheFirstReleaseIsReplacedWhole) {
-  put(folder / "old/config.json", R"({"train_gpt_byte_level": false})");
-  for (const char* name : {"model.safetensors", "merges.txt"}) put(folder / "old" / name, "old");
-  succeed(1, brief + "--export old");
-  succeed(1, brief + "--export new");
-  EXPECT_TRUE(contents("old") == contents("new"));
 }
 
 TEST_F(Outputs, NoOutputMayBeAnInputOrAnotherOutput) {

@@ -7,6 +7,8 @@
 #include <thread>
 
 #include "src/data/text.h"
+#include "src/data/vocabulary.h"
+#include "src/store/checkpoint.h"
 
 bool eventually(const std::function<bool()>& condition) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(240);
@@ -134,4 +136,46 @@ std::vector<std::string> ProcessTest::listing(const std::string& path) const {
   for (const auto& entry : fs::directory_iterator(folder / path)) names.push_back(entry.path().filename());
   std::sort(names.begin(), names.end());
   return names;
+}
+
+std::map<std::string, std::string> ProcessTest::contents(const std::string& path) const {
+  std::map<std::string, std::string> files;
+  if (!fs::exists(folder / path)) return files;
+  for (const std::string& name : listing(path)) {
+    if (fs::is_regular_file(folder / path / name)) files[name] = get(folder / path / name);
+  }
+  return files;
+}
+
+std::vector<i64> ProcessTest::saved_steps(const std::string& out) const {
+  const std::vector<i64> newest_first = list_checkpoints(folder / out);
+  return {newest_first.rbegin(), newest_first.rend()};
+}
+
+double ProcessTest::loss_of(const std::string& model, const std::string& flags) {
+  fs::remove_all(folder / "scored");
+  succeed(1, cat("-e ", shell_word(model), " -x 0 -n 0 -g 0 --val-batches 16 -o scored ", flags));
+  const std::vector<Json> scores = events("scored", "val");
+  return scores.empty() || scores[0]["loss"].is_null() ? NAN : scores[0]["loss"].get<double>();
+}
+
+void ProcessTest::prepare(const std::string& out, const std::string& word) {
+  Json vocab;
+  for (int token = 0; token < 131; ++token) vocab[cat(word, token)] = token;
+  put(folder / out / "vocab.json", vocab.dump());
+  const u64 fingerprint = Vocabulary(folder / out, 131).fingerprint();
+  const std::string_view text = built_in_text();
+  for (const auto& [name, part] : {std::pair{"train.bin", text.substr(0, 3150)}, {"val.bin", text.substr(3150, 350)}}) {
+    std::string bytes = token_file({part.begin(), part.end()});
+    std::memcpy(&bytes[16], &fingerprint, sizeof fingerprint);
+    put(folder / out / name, bytes);
+  }
+}
+
+Outcome ProcessTest::follow(const std::string& text, const std::string& more_flags) {
+  const size_t begin = text.rfind("\n  ");
+  EXPECT_NE(begin, std::string::npos) << text;
+  std::string command = text.substr(begin + 3, text.size() - begin - 4);
+  if (command.starts_with("mpirun")) command.replace(0, 6, variable("LAUNCH"));
+  return shell(command + " " + more_flags);
 }

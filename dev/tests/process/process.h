@@ -12,6 +12,10 @@
 inline const std::string small =
     "--layers 3 --heads 3 --width 9 --context 7 --vocab 131 -b 2 -d 70 -i text.txt -g 4 --val-batches 3 ";
 
+// The same on the files that ProcessTest::prepare writes into the folder `data`.
+inline const std::string small_on_tokens =
+    "--layers 3 --heads 3 --width 9 --context 7 --vocab 131 -b 2 -d 70 -i data/train.bin -j data/val.bin -g 4 ";
+
 std::string variable(const char* name);
 
 // Signals one process, and says whether it was there. A rank that never started has the id 0, which `kill` takes to
@@ -48,6 +52,16 @@ class ProcessTest : public ScratchTest {
   // Steps, validations, samples and the final hash, without timings: equal for runs with the same bits.
   std::vector<Json> results(const std::string& out) const;
   std::vector<std::string> listing(const std::string& path) const;
+  // The files directly in a folder, by name.
+  std::map<std::string, std::string> contents(const std::string& path) const;
+  std::vector<i64> saved_steps(const std::string& out) const;  // Oldest first.
+  // The loss of a model's weights on text.txt, or on what the flags name.
+  double loss_of(const std::string& model, const std::string& flags = "-j text.txt");
+
+  // Writes FOLDER/train.bin, val.bin and vocab.json, as data/prepare.py would. Each word is a tokenizer of 131 tokens.
+  void prepare(const std::string& out, const std::string& word);
+  // Runs a command that train_gpt printed on the last line of `text`.
+  Outcome follow(const std::string& text, const std::string& more_flags = "");
 
  private:
   void spawn(const std::string& command);

@@ -44,7 +44,7 @@ TEST_F(Resume, ChangesAreAnnouncedOrRefused) {
   EXPECT_EQ(get(folder / "run/metrics.jsonl"), before);
 
   put(folder / "text.txt", "New" + get(folder / "text.txt"));
-  const std::string out = succeed(2, "-o run --resume -x 6 --lr 0.5");
+  const std::string out = succeed(2, "-o run --resume -x 6 --lr 0.5 --trust-data");
   for (const char* notice : {"--steps changed", "--lr changed from \"0.003\" to \"0.5\"", "training data has changed"})
     EXPECT_TRUE(has(out, notice));
   EXPECT_EQ(events("run", "step").size(), 6U);

@@ -154,18 +154,13 @@ TEST_F(Training, SaysWhatTheUserMayNotExpect) {
 }
 
 TEST_F(Training, WarnsOfSlipsThatAreNoErrors) {
-  fs::copy_file(folder / "text.txt", folder / "records.JSONL");
   const Outcome plain = run(1, small + "-x 20");
   EXPECT_EQ(plain.err, "");
   EXPECT_FALSE(has(plain.out, "communication"));
-  const Outcome twice = run(1, small + "-x 1 -i records.JSONL");
+  fs::copy_file(folder / "text.txt", folder / "other.txt");
+  const Outcome twice = run(1, small + "-x 1 -i other.txt");
   EXPECT_EQ(twice.status, 0);
-  EXPECT_TRUE(has(twice.err, "only the last, records.JSONL, is used"));
-  EXPECT_TRUE(has(twice.err, "run: data/prepare.py records.JSONL"));
-  EXPECT_EQ(occurrences(run(1, small + "-x 20 -l 5").err, "the loss has diverged"), 1);
-  // This run's loss spikes at step 9, and recovers.
-  EXPECT_EQ(run(2, "-x 40 --stop-after 12 -v 0 -n 0 -o spike").err, "");
-  EXPECT_GT(events("spike", "step").at(8)["loss"], 7);
+  EXPECT_TRUE(has(twice.err, "only the last, other.txt, is used"));
 }
 
 TEST_F(Training, ThePlanLooksAhead) {

@@ -90,6 +90,19 @@ TEST_F(Data, BadTokenFilesAreNamed) {
   EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "*.bin"); }), "both token files"));
 }
 
+TEST_F(Data, AFolderThatWasHalfPreparedIsRefused) {
+  put(folder / "a.bin", token_file(counting(0, 10)));
+  put(folder / ".incomplete", "");
+  EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "*.bin"); }), folder.string() + " is incomplete"));
+}
+
+TEST_F(Data, AFileThatIsReplacedBeforeItsTurnIsRefused) {
+  put(folder / "a.bin", token_file(counting(0, 10)));
+  const Corpus corpus("-i", folder / "a.bin");
+  put(folder / "a.bin", token_file(counting(1, 10)));
+  EXPECT_TRUE(has(error_of([&] { all_of(corpus); }), "has changed since the run began"));
+}
+
 TEST_F(Data, SparseFilesPastFourGibibytes) {
   constexpr int count = 2'000'000'000;
   for (const char* name : {"a.bin", "b.bin", "c.bin"}) {
