@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from command import BadInput
-from run_metrics import Event, experiment_of, parse_events
+from run_metrics import Event, experiment_of, parse_events, printable
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "buffers", "activations")
 # The model's name implies these, unless flags override them.
@@ -61,7 +61,7 @@ def read_run(path: Path) -> Run:
     if path.is_dir():
         file = path / "main.log" if not (path / "metrics.jsonl").exists() else path / "metrics.jsonl"
         if not file.exists():
-            raise BadInput(f"{path} holds neither metrics.jsonl nor main.log. Name the folder of one run.")
+            raise BadInput(f"{printable(path)} holds neither metrics.jsonl nor main.log. Name the folder of one run.")
     name = os.path.normpath(file.parent if file.name in ("metrics.jsonl", "main.log") else file)
     run = Run(name, name)
     with file.open(encoding="utf-8", errors="replace") as stream:
@@ -77,7 +77,7 @@ def read_run(path: Path) -> Run:
         else:
             run.val_losses[step] = loss
     if not run.losses and not run.val_losses:
-        raise BadInput(f"{file} has no losses. It should be train_gpt's metrics.jsonl or llm.c's main.log.")
+        raise BadInput(f"{printable(file)} has no losses. It should be train_gpt's metrics.jsonl or llm.c's main.log.")
     return run
 
 
@@ -111,6 +111,7 @@ def name_apart(runs: list[Run]) -> None:
     for run in runs:
         if labels.count(run.label) > 1:
             run.label = run.name
+        run.label = printable(run.label)
 
 
 def differences(run: Run, first: Run) -> Curve:

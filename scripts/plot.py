@@ -16,7 +16,7 @@ from typing import Any
 import command
 from command import BadInput, pip_install
 from curves import Curve, Run, describe, differences, name_apart, read_run
-from run_metrics import first_parting
+from run_metrics import first_parting, printable
 
 COLORS = ("#c3c9d1", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#1b1f24", "#d55e00", "#56b4e9")
 MEMORY_COLORS = {
@@ -150,7 +150,7 @@ def draw(runs: list[Run], out: Path) -> None:
         if sized:
             draw_memory(rows[-1].subplots(), sized)
         if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-            raise BadInput(f"--out {out} should end in .png, .svg or .pdf.")
+            raise BadInput(f"--out {printable(out)} should end in .png, .svg or .pdf.")
         figure.savefig(out)
 
 
@@ -168,7 +168,7 @@ def main() -> None:
     for run in runs[1:]:
         if parting := first_parting(run.steps, runs[0].steps):
             print(f"{run.label} parts from {runs[0].label} at step {parting}.")
-    print(f"Wrote {options.out}.")
+    print(f"Wrote {printable(options.out)}.")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from run_metrics import printable
+
 COMPUTE, COMMUNICATION = 0, 1
 COLORS = {
     "forward": "#86add6",
@@ -137,9 +139,9 @@ def main() -> int:
         draw(spans, title, options.out)
     except (Failure, OSError) as error:
         message = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
-        print(f"plot_trace.py: {message}", file=sys.stderr)
+        print(f"plot_trace.py: {printable(message)}", file=sys.stderr)
         return 2
-    print(f"{title}.\nWrote {options.out}.")
+    print(f"{title}.\nWrote {printable(options.out)}.")
     return 0
 
 

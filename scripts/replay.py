@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from run_metrics import Event, experiment_of, first_parting, read_events
+from run_metrics import Event, experiment_of, first_parting, printable, read_events
 
 AGREE, DIFFER, CANNOT_TELL = 0, 1, 2
 VERDICTS = {AGREE: "The bits agree", DIFFER: "The bits DIFFER", CANNOT_TELL: "Cannot tell"}
@@ -31,7 +31,7 @@ class Verdict(Exception):
     """Ends the check, from wherever the answer is found."""
 
     def __init__(self, status: int, reason: str) -> None:
-        super().__init__(f"{VERDICTS[status]}: {reason}")
+        super().__init__(f"{VERDICTS[status]}: {printable(reason)}")
         self.status = status
 
 
@@ -41,6 +41,7 @@ class Checkpoint:
     step: int
     settings: dict[str, Any]
     data_fingerprint: str
+    data_samples: str  # Of a large corpus. Older releases took none.
     computed_on: str | None  # The hardware, libraries and reduction. Older releases did not record them.
 
 
@@ -73,9 +74,15 @@ def read_checkpoint(folder: Path, step: int) -> Checkpoint:
         if manifest["step"] != step:
             raise Verdict(DIFFER, f"{folder} holds the checkpoint of step {manifest['step']}.")
         settings, fingerprint = dict(manifest["settings"]), manifest["data_fingerprint"]
-        return Checkpoint(folder, step, settings, fingerprint, manifest.get("computed_on"))
+        settings |= {name: os.fsdecode(bytes(exact)) for name, exact in settings.get("exact_bytes", {}).items()}
+        samples = manifest.get("data_samples", "")
+        return Checkpoint(folder, step, settings, fingerprint, samples, manifest.get("computed_on"))
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Verdict(DIFFER, f"{path} is missing or damaged.") from error
+
+
+def have_same_data(older: Checkpoint, newer: Checkpoint) -> bool:
+    return older.data_fingerprint == newer.data_fingerprint and older.data_samples in ("", newer.data_samples)
 
 
 def launch(ranks: str, flags: list[str]) -> tuple[int, str]:
@@ -96,18 +103,23 @@ def branch(source: Checkpoint, step: int, ranks: str, flags: list[str]) -> Branc
     """Trains from the checkpoint up to `step`, and saves nothing."""
     with tempfile.TemporaryDirectory(prefix="verify-") as scratch:
         out = Path(scratch) / "run"
-        only_train = ["--stop-after", str(step), "-n", "0", "-v", "0", "-g", "0"]
+        # With other data the replay still runs, and the verdict then names that as the cause.
+        only_train = ["--stop-after", str(step), "-n", "0", "--keep-every", "0", "-v", "0", "-g", "0", "--trust-data"]
         status, output = launch(ranks, [*flags, "--resume-from", str(source.folder), "-o", str(out), *only_train])
-        if status == 0:
-            return Branch(read_events(out / "metrics.jsonl"), output)
+        # A run that has diverged exits with 1, but it reports its end like any other.
+        events = read_events(out / "metrics.jsonl") if (out / "metrics.jsonl").exists() else []
+        if events and events[-1]["event"] == "end":
+            return Branch(events, output)
 
     lines = [line for line in output.splitlines() if line.strip()] or [f"train_gpt ended with status {status}."]
     message = next((line for line in lines if line.startswith("train_gpt: ")), lines[-1]).split(": ", 1)[-1]
     if not source.folder.exists():
         raise Verdict(CANNOT_TELL, f"the run removed {source.folder} meanwhile. Try again.")
-    # Before training, an error that names a file in the checkpoint means that this file is not as it was saved.
-    names_its_file = re.search(rf"{source.folder.name}/(manifest\.json|\S+\.safetensors)", message)
-    if status == 2 and names_its_file and all(os.access(file, os.R_OK) for file in source.folder.iterdir()):
+    # Before training, an error that names a file in the checkpoint means that this file is not as it was saved,
+    # unless it could not be read.
+    names_its_file = re.search(rf"{source.folder.name}/(manifest\.json|\S+\.safetensors|tokenizer/)", message)
+    is_unreadable = re.search(r"cannot (open|read|see) ", message)
+    if status == 2 and names_its_file and not is_unreadable:
         raise Verdict(DIFFER, f"the checkpoint of step {source.step} is damaged: {message}")
     raise Verdict(CANNOT_TELL, f"train_gpt could not go on from step {source.step}: {message}")
 
@@ -136,7 +148,7 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 def require_same_experiment(older: Checkpoint, newer: Checkpoint) -> None:
     changed = changes(older.settings, newer.settings)
-    if older.data_fingerprint != newer.data_fingerprint:
+    if not have_same_data(older, newer):
         changed.append("the training data")
     if changed:
         raise Verdict(DIFFER, f"between steps {older.step} and {newer.step}, the run changed {', '.join(changed)}.")
@@ -164,7 +176,7 @@ def verify(ranks: str, run: Path, extra_flags: list[str]) -> Verdict:
     older, newer = two_newest(run)
     history = read_events(run / "metrics.jsonl") if (run / "metrics.jsonl").exists() else []
     flags = launch_flags(history, newer.step)
-    if older.data_fingerprint == newer.data_fingerprint:  # If the files moved, the newer one knows where to.
+    if have_same_data(older, newer):  # If the files moved, the newer one knows where to.
         for name in ("train_data", "val_data"):
             if newer.settings.get(name) and newer.settings[name] != older.settings.get(name):
                 flags += [f"--{name.replace('_', '-')}", newer.settings[name]]

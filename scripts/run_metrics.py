@@ -1,6 +1,7 @@
 """Reads a run's metrics.jsonl, which may still be growing. It needs only the standard library."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,21 @@ OUTPUT_SETTINGS = {
         "tokenizer",
         "chat_folder",
         "trace",
+        "trust_data",
+        "exact_bytes",
+        "sequence_shift",
     ),
 }
+
+
+def printable(text: object) -> str:
+    """Replaces what would drive a terminal or break an SVG: control characters, and bytes that were not UTF-8."""
+
+    def is_unsafe(character: str) -> bool:
+        turns_writing = unicodedata.bidirectional(character) in {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI"}
+        return turns_writing or unicodedata.category(character) in {"Cc", "Cs"} or character in "\ufffe\uffff"
+
+    return "".join("?" if is_unsafe(character) else character for character in str(text))
 
 
 def experiment_of(settings: dict[str, Any]) -> dict[str, Any]:

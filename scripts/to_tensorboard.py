@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from command import BadInput, libraries, pip_install, run
-from run_metrics import Event, read_events
+from run_metrics import Event, printable, read_events
 
 with libraries():
     from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -131,7 +131,7 @@ def main() -> None:
     for file in files:
         if not options.follow and not (file.is_file() and read_events(file)):
             raise BadInput(
-                f"{file} is missing or has no events. Name the --out of a run, or wait for it with --follow."
+                f"{printable(file)} is missing or has no events. Name the --out of a run, or wait for it with --follow."
             )
 
     with ExitStack() as stack:
@@ -139,7 +139,8 @@ def main() -> None:
             stack.enter_context(start_wandb(options.wandb, files[0].absolute().parent.name))
         for mirror in mirrors:
             stack.enter_context(closing(mirror)).update()
-            print(f"{'Following' if options.follow else 'Copied'} {mirror.metrics} into {mirror.folder}.", flush=True)
+            verb = "Following" if options.follow else "Copied"
+            print(printable(f"{verb} {mirror.metrics} into {mirror.folder}."), flush=True)
         with suppress(KeyboardInterrupt):  # It is how following ends.
             while options.follow:
                 time.sleep(SECONDS_BETWEEN_LOOKS)

@@ -3,9 +3,11 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from matplotlib.colors import to_rgb
@@ -181,3 +183,21 @@ def test_bad_input_gets_one_line(script, words, message, real_run):
     done = run(script, *(word.replace("RUN", str(real_run)) for word in words.split()))
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert message in done.stderr
+
+
+def test_any_name_is_shown_as_text(real_run, tmp_path):
+    odd = tmp_path / os.fsdecode(b"caf\xe9\x1b[31m")
+    shutil.copytree(real_run, odd)
+    result = run("plot.py", real_run, odd, "--out", tmp_path / "a.svg")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "caf??[31m: identical" in result.stdout
+    assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
+
+
+def test_scratch_counts_among_the_activations(tmp_path):
+    from plot import read_run
+
+    sizes = dict.fromkeys(("weights", "gradients", "optimizer", "buffers", "activations", "attention_scratch"), 1)
+    events = [{"event": "step", "step": 1, "loss": 1}, {"event": "end", "bytes_per_rank": sizes}]
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, events)))
+    assert read_run(tmp_path).memory["activations"] == 2

@@ -162,3 +162,17 @@ def test_an_interruption_is_no_verdict_and_ends_the_replay(commands, run, tmp_pa
         process.send_signal(signal.SIGTERM)
         assert (process.communicate()[1], process.returncode) == ("verify.sh: interrupted.\n", 130)
         assert pipe.read() == ""
+
+
+def test_a_run_that_diverged_can_be_verified(commands, run):
+    commands.finish("train_gpt", "-o", run, "--resume", "--lr", 50, "-x", 12, "--keep", 0, status=1)
+    assert "agree: at step 12" in verdict(commands, run, 0)
+
+
+def test_a_replay_keeps_the_split_and_finds_data_of_any_name(commands, tmp_path, sample_file):
+    shutil.copy(sample_file, tmp_path / "text.txt")
+    commands.output("train_gpt", *SMALL, "-v", 5, "-o", "run", "-x", 6, "--keep-every", 3, "--stop-after", 3)
+    odd = (tmp_path / "text.txt").rename(tmp_path / os.fsdecode(b"caf\xe9.txt"))
+    commands.output("train_gpt", "-o", "run", "--resume", "-i", odd)
+    commands.environment["RANKS"] = "1"
+    assert "agree: at step 6" in verdict(commands, tmp_path / "run", 0)
