@@ -1,6 +1,6 @@
 // test_gpt checks this build on this machine: run it under mpirun, on the ranks that you will train on.
 //   1. The loss and every parameter's gradient, against a float64 model and its finite differences.
-//   2. That cuDNN's attention runs, if this build has it, and agrees with our own.
+//   2. That cuDNN's attention runs, if this build has it, and agrees with float64 and with our own.
 //   3. Every stage and precision on all ranks, against stage 0 on one rank, bit for bit.
 #include <iostream>
 
@@ -19,7 +19,7 @@ struct Report {
     const std::vector<int> good = world.collect(int{good_here});
     const bool ok = std::count(good.begin(), good.end(), 0) == 0;
     ++(ok ? passed : failed);
-    say(cat(ok ? "ok      " : "FAILED  ", std::left, std::setw(58), what,
+    say(cat(ok ? "ok      " : "FAILED  ", std::left, std::setw(76), what,
             ok || !good_here ? detail : "on another rank"));
   }
 
@@ -84,16 +84,17 @@ Truth first_step_in_float64(Group& world, const Settings& s) {
   return truth;
 }
 
-void check_model(Report& report, Backend& backend, Settings settings) {
+void check_model(Report& report, Backend& backend, Settings settings, bool through_cudnn = false) {
   settings.data.batch_tokens = 3 * settings.data.micro_batch * settings.data.seq_len;
   const Truth truth = first_step_in_float64(backend.comm().host(), settings);
   for (const Precision precision : {Precision::fp32, Precision::bf16}) {
+    const bool exact = precision == Precision::fp32;
+    if (exact && through_cudnn) continue;  // cuDNN has no fp32.
     settings.sharding.precision = precision;
     Trial trial(backend, settings);
     const double loss = trial.trainer.step(1, trial.data).loss;
     const reference::Weights gradients = trial.gradients();
-    const bool exact = precision == Precision::fp32;
-    const std::string name = cat(family_of(settings), exact ? "fp32" : "bf16");
+    const std::string name = cat(family_of(settings), through_cudnn ? "cuDNN " : "", exact ? "fp32" : "bf16");
     report.check_error(name + " loss against float64", reference::error(std::vector{loss}, {truth.loss}),
                        exact ? 1e-6 : 4e-3);
     report.check_error(name + " gradients against finite differences", worst_tensor(gradients, truth.gradients),
@@ -101,7 +102,8 @@ void check_model(Report& report, Backend& backend, Settings settings) {
   }
 }
 
-void check_cudnn(Report& report, Backend& backend, const Settings& settings, const Placement& placement) {
+void check_cudnn(Report& report, Backend& backend, const Settings& settings, const Placement& placement,
+                 const std::string& name) {
   Trial fused(backend, settings);
   Settings own_settings = settings;
   own_settings.device.attention = AttentionKind::own;
@@ -110,8 +112,6 @@ void check_cudnn(Report& report, Backend& backend, const Settings& settings, con
   const double fused_loss = fused.trainer.step(1, fused.data).loss;
   const reference::Weights fused_gradients = fused.gradients();
   const double own_loss = own.trainer.step(1, own.data).loss;
-  const std::string name =
-      cat(family_of(settings), "cuDNN at T ", settings.data.seq_len, ", D ", settings.attention_shape().D);
   report.check_error(name + ": loss against ours", reference::error(std::vector{fused_loss}, {own_loss}), 4e-3);
   report.check_error(name + ": gradients against ours", worst_tensor(fused_gradients, own.gradients()), 6e-2);
 }
@@ -140,41 +140,73 @@ Settings cudnn_settings(Settings settings, i64 T, i64 D, bool grouped = false) {
 }
 
 // If cuDNN is in the build, then training on our own, slower attention would be a fault of this machine.
-void check_attention(Report& report, Backend& backend, const Settings& small, const Placement& placement) {
+bool check_cudnn_runs(Report& report, Backend& backend, const Settings& settings, const std::string& name) {
+  backend.settle_kernels(settings);
+  AttentionShape usual = settings.attention_shape();
+  usual.T = 1024;
+  if (gpu::known_problem(settings.attention_shape(), settings.device.card) !=
+      gpu::known_problem(usual, settings.device.card)) {
+    report.say(cat("skipped ", name, ": ", backend.why_not_cudnn));  // An older cuDNN still serves the usual lengths.
+    return false;
+  }
+  report.check(name + ": runs, and repeats its bits", backend.why_not_cudnn.empty(), backend.why_not_cudnn);
+  return backend.why_not_cudnn.empty();
+}
+
+// Finite differences take long, so these models are as small as cuDNN allows.
+void check_cudnn_against_float64(Report& report, Backend& backend, const Settings& small) {
+  for (Settings settings : {small, as_llama(small)}) {
+    settings.model.layers = 1;
+    settings.model.heads = 2;
+    settings.model.width = 16;
+    settings.model.head_size = settings.model.is_llama() ? 8 : unset;
+    settings.sharding.precision = Precision::bf16;
+    if (check_cudnn_runs(report, backend, settings, cat(family_of(settings), "cuDNN at T ", settings.data.seq_len)))
+      check_model(report, backend, settings, true);
+  }
+}
+
+void check_attention(Report& report, Backend& backend, const Settings& small, Placement placement, i64 longest) {
   if (!small.device.is_gpu() || backend.libraries.ends_with("no cuDNN")) {
     return report.say(cat("skipped cuDNN against our attention: ",
                           small.device.is_gpu() ? backend.why_not_cudnn : "this is the CPU"));
   }
+  check_cudnn_against_float64(report, backend, small);
+
+  const auto check = [&](Backend& its_backend, const Settings& settings, const char* form) {
+    const std::string what = cat("cuDNN", form, " at T ", settings.data.seq_len, ", D ", settings.attention_shape().D);
+    if (!check_cudnn_runs(report, its_backend, settings, family_of(settings) + what)) return;
+    check_cudnn(report, its_backend, settings, placement, family_of(settings) + what);
+    check_sharding(report, its_backend, settings, what);
+  };
   // The first length is no multiple of cuDNN's tiles. The others are the sizes that real runs have.
-  for (const auto& [T, D, grouped] :
-       {std::tuple{160, 64, false}, {1024, 64, false}, {1024, 128, false}, {1024, 128, true}}) {
-    const Settings settings = cudnn_settings(small, T, D, grouped);
-    {
-      const Trial trial(backend, settings);  // This gives the device its workspace.
-      backend.settle_kernels(settings);
-    }
-    report.check(cat(family_of(settings), "cuDNN runs at T ", T, ", D ", D), backend.why_not_cudnn.empty(),
-                 backend.why_not_cudnn);
-    if (!backend.why_not_cudnn.empty()) continue;
-    check_cudnn(report, backend, settings, placement);
-    check_sharding(report, backend, settings, cat("cuDNN at T ", T));
-  }
+  const i64 D = std::min<i64>(128, round_up(longest / 2, 16));
+  check(backend, cudnn_settings(small, std::min<i64>(160, longest - 1), D / 2), "");
+  check(backend, cudnn_settings(small, longest, D / 2), "");
+  check(backend, cudnn_settings(small, longest, D), "");
+  Settings grouped = cudnn_settings(small, longest, D, true);
+  check(backend, grouped, "");
+
+  // With no room to store anything, this shape gets the form that long sequences have on this card.
+  grouped.device.card.most_stored_bytes = placement.gpu.kind.most_stored_bytes = 0;
+  Backend as_if_long(backend.comm().host(), grouped, placement);
+  check(as_if_long, grouped, "'s long form");
 }
 
 void run_checks(Job& job, const CommandLine& line) {
   Report report{job.world};
   if (const std::optional<Error> error = job.world.first_error(line.error)) throw Error(*error);
-  if (!line.reply.empty()) return report.say("Usage: mpirun -np N ./test_gpt [--device auto|cuda|cpu]");
-  if (line.arguments.size() > line.arguments.count("device")) throw agreed(Error("the only flag is --device."));
+  if (!line.reply.empty()) return report.say("Usage: mpirun -np N ./test_gpt [--device auto|cuda|cpu] [--seq-len T]");
+  if (line.arguments.size() > line.arguments.count("device") + line.arguments.count("seq-len"))
+    throw agreed(Error("the only flags are --device, and --seq-len for the checks of cuDNN."));
+  const i64 longest = line.settings.data.seq_len == unset ? 1024 : std::max<i64>(8, line.settings.data.seq_len);
 
   Settings small = awkward_settings(line.settings.device.kind);
   const Placement placement = place_ranks(job.world, small.device);
-  Backend backend(job.world, cudnn_settings(small, 1024, 128, true), placement);  // That model is the largest here.
+  Backend backend(job.world, cudnn_settings(small, longest, 128, true), placement);  // The largest model here.
   job.error_status = 1;
   try {
-    const Settings first = cudnn_settings(small, 160, 64);
-    const Trial trial(backend, first);
-    backend.settle_kernels(first);
+    backend.settle_kernels(cudnn_settings(small, std::min<i64>(160, longest), 64));
     report.say(cat(counted(job.world.size(), "rank"), " on ", backend.description));
     if (small.device.is_gpu()) report.say(backend.libraries);
     for (const std::string& notice : backend.notices) report.say(notice);
@@ -182,7 +214,7 @@ void run_checks(Job& job, const CommandLine& line) {
 
     check_model(report, backend, small);
     check_model(report, backend, as_llama(small));
-    check_attention(report, backend, small, placement);
+    check_attention(report, backend, small, placement, longest);
     for (const auto& [precision, name] :
          {std::pair{Precision::fp32, "fp32"}, {Precision::bf16, "bf16"}, {Precision::bf16_lean, "bf16-lean"}}) {
       small.sharding.precision = precision;

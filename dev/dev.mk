@@ -1,13 +1,15 @@
 # make test           everything that needs no GPU, Python or network
 # make test-quick     a minute of that, for use between edits
 # make test-emulated  the part of that which runs the CUDA backend on dev/emulator
+# make test-cudnn     the part of that which has the real cuDNN build our graphs
+# make test-frontend FRONTEND=FOLDER   our cuDNN kernels against those of NVIDIA's frontend
 # make test-torch     the PyTorch twin and the Python scripts
 # make lint, make format
 # make bench, make bench-ops, make bench-store
 # make fuzz
 # dev/run_tests.sh says how each test program is started.
 
-.PHONY: test test-quick test-cpu test-emulated test-torch lint format bench bench-ops bench-store local-clipping fuzz cpu-tests emulated-tests gpu-tests
+.PHONY: test test-quick test-cpu test-emulated test-cudnn test-frontend test-torch lint format bench bench-ops bench-store local-clipping fuzz cpu-tests emulated-tests gpu-tests
 
 T := $(BUILD)/tests
 GTEST := -lgtest
@@ -55,19 +57,20 @@ cpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(addprefix $(T)/,train_gpt unit_tes
 # ---- On the emulator: the unchanged CUDA backend, compiled by the host compiler, under UBSan. ----
 
 UBSAN := -fsanitize=undefined -fno-sanitize-recover=all
-EMULATED_FLAGS := $(filter-out -DWITH_CUDNN,$(CUDA_FLAGS)) -Wno-unknown-pragmas
+EMULATED_FLAGS := $(CUDA_FLAGS) -Wno-unknown-pragmas
 PRELUDE := -include dev/emulator/prelude.h -fno-strict-aliasing
 $(eval $(call variant_rule,ubsan,-O1 $(UBSAN)))
 $(eval $(call variant_rule,emulated,-O2 $(UBSAN) $(EMULATED_FLAGS) $$(if $$(filter %.cu dev/emulator/%,$$<),$(PRELUDE))))
 $(BUILD)/dev/emulator/%.o: EXTRA = -O2 $(EMULATED_FLAGS)
+$(call objects,dev/emulator/cudnn_interpret.cpp): EXTRA = -O3 $(EMULATED_FLAGS)
 
 EMULATOR := $(call objects,$(filter-out %_test.cpp,$(wildcard dev/emulator/*.cpp)))
-EMULATED := $(call variant,emulated,$(BACKEND_SOURCE) $(GPU_SOURCES) $(NCCL_SOURCES)) $(EMULATOR)
+EMULATED := $(call variant,emulated,$(BACKEND_SOURCE) $(GPU_SOURCES) $(CUDNN_SOURCES) $(NCCL_SOURCES)) $(EMULATOR)
 LINK_EMULATED = $(LINK) $(UBSAN) -lboost_context -ldl
 
 $(T)/emulated/train_gpt $(T)/emulated/test_gpt: $(T)/emulated/%: $(BUILD)/%.cu.o $(CORE) $(EMULATED)
 	$(call step,link) $(LINK_EMULATED)
-$(T)/emulated/ops_test: $(call objects,$(CUDA_OP_TESTS) dev/tests/cuda_device_test.cpp) $(call variant,ubsan,$(CPU_KERNELS)) $(call variant,emulated,$(GPU_SOURCES)) $(EMULATOR)
+$(T)/emulated/ops_test: $(call objects,$(CUDA_OP_TESTS) dev/tests/cuda_device_test.cpp) $(call variant,ubsan,$(CPU_KERNELS)) $(call variant,emulated,$(GPU_SOURCES) $(CUDNN_SOURCES)) $(EMULATOR)
 	$(call step,link) $(LINK_EMULATED) -lgtest_main $(GTEST)
 $(T)/emulated/engine_test: $(call objects,$(ENGINE_TESTS) dev/tests/gpu_shapes_test.cpp) $(CORE) $(EMULATED)
 	$(call step,link) $(LINK_EMULATED) $(GTEST)
@@ -75,20 +78,30 @@ $(T)/emulated/emulator_test $(T)/emulated/nccl_test: $(T)/emulated/%: $(call var
 	$(call step,link) $(LINK_EMULATED) -lgtest_main $(GTEST)
 
 $(call objects,dev/tests/cudnn_test.cpp dev/tests/cuda_device_test.cpp): EXTRA = -O0 $(CUDA_FLAGS)
-$(T)/cudnn_test: $(call objects,dev/tests/cudnn_test.cpp $(CUDNN_SOURCES))
+$(T)/cudnn_test: $(call objects,dev/tests/cudnn_test.cpp $(CUDNN_SOURCES) kernels/cuda/key_gradients.cu)
 	$(call step,link) $(LINK) $(CUDA_LIBS) -lgtest_main $(GTEST)
 DRIVER_STUB := $(firstword $(wildcard $(patsubst -L%,%/stubs/libcuda.so,$(filter -L%,$(CUDA_LIBS)))))
 $(T)/driver/libcuda.so.1: dev/tests/driver_stand_in.sh
 	$(call step,generate) $< $(DRIVER_STUB) | $(CXX) -x c++ -shared -fPIC - -o $@
 
-# The emulator needs CUDA's and NCCL's headers, though nothing else of theirs.
-CAN_EMULATE := $(filter nccl,$(CUDA_PARTS))
+# The frontend's headers take half a minute to compile, and are not among the packages that set-up installs.
+$(call objects,dev/tests/cudnn_frontend_test.cpp): EXTRA = -O0 $(CUDA_FLAGS) -DCUDNN_FRONTEND_SKIP_JSON_LIB \
+  -isystem $(or $(FRONTEND),$(error Name the folder that holds cudnn_frontend.h: make test-frontend FRONTEND=FOLDER))
+$(T)/cudnn_frontend_test: $(call objects,dev/tests/cudnn_frontend_test.cpp kernels/cuda/cudnn_plans.cpp)
+	$(call step,link) $(LINK) $(CUDA_LIBS) -lnvrtc -lgtest_main $(GTEST)
+
+PTX := $(patsubst %,$(BUILD)/%.ptx,$(filter %.cu,$(GPU_SOURCES)))
+$(BUILD)/%.cu.ptx: %.cu $(BUILD)/%.cu.o
+	$(call step,ptx) $(FOUND_NVCC) -std=c++20 -I. -O3 -ccbin $(firstword $(CXX)) -arch=compute_90 -ptx $< -o $@
+
+# The emulator needs the headers of CUDA, NCCL and cuDNN, though nothing else of theirs.
+CAN_EMULATE := $(and $(filter nccl,$(CUDA_PARTS)),$(filter cudnn,$(CUDA_PARTS)))
 CAN_PLAN_CUDNN := $(and $(filter cudnn,$(CUDA_PARTS)),$(DRIVER_STUB))
 emulated-tests: $(if $(CAN_EMULATE),$(T)/process_test $(addprefix $(T)/emulated/,train_gpt test_gpt ops_test engine_test emulator_test nccl_test)) \
-                $(if $(CAN_PLAN_CUDNN),$(T)/cudnn_test $(T)/driver/libcuda.so.1)
+                $(if $(CAN_PLAN_CUDNN),$(T)/cudnn_test $(T)/driver/libcuda.so.1) $(if $(FOUND_NVCC),$(PTX))
 
 RUN_TESTS = @LAUNCH='$(LAUNCH)' BUILD='$(BUILD)' BIN='$(BIN)' dev/run_tests.sh
-EMULATED_SUITES := $(if $(CAN_EMULATE),emulated,no-emulator) $(if $(CAN_PLAN_CUDNN),cudnn)
+EMULATED_SUITES := $(if $(CAN_EMULATE),emulated,no-emulator) $(if $(CAN_PLAN_CUDNN),cudnn) $(if $(FOUND_NVCC),ptx)
 test: cpu-tests emulated-tests test-tutorial
 	$(RUN_TESTS) cpu $(EMULATED_SUITES)
 test-quick: $(addprefix $(T)/,train_gpt unit_test engine_test process_test)
@@ -97,6 +110,10 @@ test-cpu: cpu-tests
 	$(RUN_TESTS) cpu
 test-emulated: emulated-tests $(T)/train_gpt
 	$(RUN_TESTS) $(EMULATED_SUITES)
+test-cudnn: $(T)/cudnn_test $(T)/driver/libcuda.so.1
+	$(RUN_TESTS) cudnn
+test-frontend: $(T)/cudnn_frontend_test $(T)/driver/libcuda.so.1
+	$(RUN_TESTS) frontend
 
 # ---- For a real GPU: see dev/gpu_check.sh. ----
 
@@ -118,7 +135,7 @@ LINT_TOOLS := $(BUILD)/venv/lint/bin
 PYTHON_READY := $(if $(filter $(BUILD)/%,$(PYTHON)),$(BUILD)/venv/torch/installed)
 $(BUILD)/venv/torch/installed: requirements.txt
 	python3 -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet -r requirements.txt torch transformers pytest
+	$(@D)/bin/python -m pip install --quiet -r requirements.txt torch transformers trl pytest
 	touch $@
 $(LINT_TOOLS)/ruff:
 	python3 -m venv $(BUILD)/venv/lint

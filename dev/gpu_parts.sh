@@ -25,12 +25,15 @@ if [[ $device == cuda ]]; then
   # The CPU has to take these steps too, so they are short.
   for_both=("${model[@]:0:2}" -b 1 -t 256 -d 256 -l 1e-4)
   llama_model=(-e llama:tiny)
+  # Llama 8B's heads, at a length that needs attention's long form.
+  long_sizes=("-e llama:tiny -t 32768 -b 1 --context 32768 --layers 2 --heads 32 --kv-heads 8 --width 4096")
 else
   gpt2_sizes=("-e tiny -t 128 -b 2") llama_sizes=("-e llama:tiny -t 32 -b 2")
   timed_steps=4 peer_cases=(tiny)
   model=(--layers 3 -t 32 -b 1) rank_counts=(1 2 4)
   for_both=(--layers 3 -b 1 -t 64 -d 64)
   llama_model=(-e llama:tiny -t 32 -b 1)
+  long_sizes=("-e llama:tiny -t 256 -b 1 --context 256 --layers 2")
 fi
 
 # ---- Helpers ----
@@ -108,6 +111,17 @@ two_runs() {
   train first 1 -z 3 && train second 1 -z 3 || return 1
   echo "${model[*]}: $(field first weights_hash) and $(field second weights_hash)"
   same_hash first second
+}
+
+# Races between a kernel's blocks may show only when there are enough of them to fill the card. Both runs have their
+# step's one micro-batch on one rank.
+two_stages() { train "$name-0" 1 -x 4 -z 0 && train "$name-3" 1 -x 4 -z 3; }
+# same_bits_at_full_size NAME SIZE...
+same_bits_at_full_size() {
+  local name=$1
+  at_largest_size two_stages 1 "${@:2}" || return 1
+  echo "${model[*]:0:6}: $(field "$name-0" weights_hash) and $(field "$name-3" weights_hash)"
+  same_hash "$name-0" "$name-3"
 }
 
 follows_cpu() {
@@ -222,6 +236,8 @@ all_parts() {
   ((gpus == 1)) || part "our speed on $gpus GPUs" 90 our_speed "$gpus" "${gpt2_sizes[@]}"
   part "model, cuDNN, sharding" 90 model_and_cudnn
   part "two runs, one hash" 60 two_runs
+  part "one hash at full size" 60 same_bits_at_full_size full "${gpt2_sizes[@]}"
+  part "one hash, long sequences" 60 same_bits_at_full_size long "${long_sizes[@]}"
   part "loss follows the CPU's" 120 follows_cpu
   part "stage 3 against stage 0" 120 stages
   part "checkpoint to CPU, back" 120 checkpoint_moves
@@ -231,6 +247,7 @@ all_parts() {
   part "resume" 30 resume
   part "Llama speed" 120 llama_speed
   part "Llama, same bits" 45 llama_same_bits
+  part "Llama at full size" 90 same_bits_at_full_size llama-full "${llama_sizes[@]}"
   part "memcheck" 40 sanitize memcheck
   part "racecheck" 40 sanitize racecheck
   part "PyTorch twin" 90 twin

@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
 # Shows that the emulated tests can fail. In a copy of the tree, it removes each __syncthreads and each event wait
-# in turn, and expects a failure. A survivor is a missing test or a needless wait.
+# in turn, then plants faults in what we tell cuDNN, and expects a failure each time. A survivor is a missing test or a
+# needless wait.
+# Usage: dev/mutate.sh [PATTERN]    A pattern picks the faults by their files' names, as `cudnn|key_gradients` does.
 set -euo pipefail
 
 cd "$(dirname "$0")/.."
+only=${1:-.}
 programs=(build/tests/emulated/ops_test build/tests/emulated/engine_test)
 make "${programs[@]}" > /dev/null
 read -ra launch <<< "$(sed -n 's/^LAUNCH := //p' build/config.mk)"
@@ -29,15 +32,33 @@ for untouched in kernels/ src/; do
 done
 
 caught=0 total=0
+# mutate FILE SED_SCRIPT PLACE DESCRIPTION
+mutate() {
+  [[ $1 =~ $only ]] || return 0
+  cp "$1" original
+  sed -E -i "$2" "$1"
+  if cmp -s "$1" original; then echo "$1 no longer has the line that this changes: $2"; exit 2; fi
+  if passes "$1"; then verdict=SURVIVED; else verdict=caught caught=$((caught + 1)); fi
+  total=$((total + 1))
+  printf '%-9s %-36s %s\n' "$verdict" "$1$3" "$4"
+  cp original "$1"
+}
+
 pattern='__syncthreads\(\);|^ *device_?\.wait\(.*\);'
 while IFS=: read -r file line statement; do
-  cp "$file" original
-  sed -E -i "${line}s/$pattern//" "$file"
-  if passes "$file"; then verdict=SURVIVED; else verdict=caught caught=$((caught + 1)); fi
-  total=$((total + 1))
-  printf '%-9s %-32s %s\n' "$verdict" "$file:$line" "${statement#"${statement%%[! ]*}"}"
-  cp original "$file"
+  mutate "$file" "${line}s/$pattern//" ":$line" "${statement#"${statement%%[! ]*}"}"
 done < <(grep -rnE "$pattern" kernels/cuda src)
+
+calls=kernels/cuda/cudnn_attention.cpp graphs=kernels/cuda/cudnn_plans.cpp sums=kernels/cuda/key_gradients.cu
+mutate $calls 's/\{id::k, /{id::V, /; s/\{id::v, /{id::k, /; s/id::V/id::v/' "" "K and V are bound to each other's memory"
+mutate $calls 's/\[id::d_k\]/[id::d_V]/; s/\[id::d_v\]/[id::d_k]/; s/id::d_V/id::d_v/' "" "so are dK and dV"
+mutate $calls 's/<float>\(shape\.D\)/<float>(shape.H * shape.D)/' "" "the scale is that of the whole width"
+mutate $calls 's/float one = 1;/float one = 0;/' "" "delta's factor is 0"
+mutate $calls 's|head / \(shape\.H / shape\.K\)|head % shape.K|' "" "a query head reads the wrong key head"
+mutate $calls 's/\(sequence \* shape\.H \+ head\)/(sequence * shape.H)/' "" "every part reads the first head's log_sums"
+mutate $calls 's/scratch\.library\.data/context.workspace.data/' "" "cuDNN's scratch lies on delta"
+mutate $graphs 's/\{row, col\}/{col, row}/' "" "the mask hides the past"
+mutate $sums 's/place_in_group > 0/op.head > 0/' "" "a group's sum starts from the last group's"
 
 echo "caught $caught of $total"
 ((total > 0 && caught == total))

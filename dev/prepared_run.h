@@ -5,6 +5,12 @@
 #include "src/comm/job.h"
 #include "src/train/trainer.h"
 
+// The kernels are settled before the trainer takes its memory.
+inline Backend& settled(Backend& backend, const Settings& settings) {
+  backend.settle_kernels(settings);
+  return backend;
+}
+
 struct PreparedRun {
   PreparedRun(Group& world, const CommandLine& line)
       : settings(line.settings),
@@ -12,9 +18,8 @@ struct PreparedRun {
         placement(place_ranks(world, settings.device)),
         data(world, origin, settings, notices),
         backend(world, settings, placement),
-        trainer(backend.device(), backend.comm(), settings),
+        trainer(settled(backend, settings).device(), backend.comm(), settings),
         loader(data.train, settings.data, settings.model.vocab, settings.seed) {
-    backend.settle_kernels(settings);
     origin.load(trainer.fsdp, placement.threads);
   }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts the test programs that make has built, shows the output of those that fail, and adds up the results.
-# Usage, through make: dev/run_tests.sh quick|cpu|emulated|cudnn|no-emulator...
+# Usage, through make: dev/run_tests.sh quick|cpu|emulated|cudnn|frontend|ptx|no-emulator...
 set -uo pipefail
 
 tests=$(cd "$BUILD/tests" && pwd)
@@ -66,6 +66,11 @@ emulated() {
   done
   # The seed picks the stream that runs first: compute, communication, or either at random.
   for seed in 0 1 2; do EMULATOR_SEED=$seed check "emulated: operations, seed $seed" "$emulated/ops_test"; done
+  for machine in "90 92900" "100 91900"; do
+    EMULATOR_CAPABILITY=${machine% *} EMULATOR_CUDNN=${machine#* } check "emulated: attention, capability and cuDNN $machine" \
+      "$emulated/ops_test" --gtest_filter='cuda/*Attention*'
+  done
+  OWN_ATTENTION=1 check "emulated: our own attention" "$emulated/ops_test" --gtest_filter='cuda/*Attention*'
   EMULATOR_SEED=2 check "emulated: engine on 3 GPUs, seed 2" on 3 "$emulated/engine_test" --gtest_filter='Engine.*'
   for job in "2 2 0" "2 2 1" "1 1 1" "2 1 5"; do
     read -r ranks gpus seed <<< "$job"
@@ -73,8 +78,16 @@ emulated() {
       on "$ranks" "$emulated/engine_test" --gtest_filter="$ordering_tests"
   done
   check "emulated: launches at real sizes" on 2 "$emulated/engine_test" --gtest_filter='RealSizes.*'
-  check "emulated: test_gpt" on 2 "$emulated/test_gpt" --device cuda
+  check "emulated: test_gpt" on 2 "$emulated/test_gpt" --device cuda --seq-len 16
   TRAIN_GPT=$emulated/train_gpt check "emulated: processes" "$tests/process_test" --gtest_filter='Emulated.*'
+}
+
+with_driver() { LD_LIBRARY_PATH=$tests/driver:${LD_LIBRARY_PATH:-} "$@"; }
+
+# Atomics on floats add in any order. Those on integers must be found, or the search itself is broken.
+has_no_float_atomics() {
+  local atomic='\b(atom|red|multimem\.red)(\.[a-z0-9:_]+)*\.'
+  grep -qE "${atomic}u64" "$BUILD"/kernels/cuda/*.ptx && ! grep -E "${atomic}b?f(16|32|64)" "$BUILD"/kernels/cuda/*.ptx
 }
 
 for suite in "$@"; do
@@ -82,8 +95,10 @@ for suite in "$@"; do
     quick) quick ;;
     cpu) cpu ;;
     emulated) emulated ;;
-    cudnn) LD_LIBRARY_PATH=$tests/driver:${LD_LIBRARY_PATH:-} check "cuDNN builds our graphs for a described H100" "$tests/cudnn_test" ;;
-    no-emulator) echo "skipped the CUDA backend: its emulator needs a build with the headers of CUDA and NCCL" ;;
+    cudnn) check "cuDNN builds our graphs for described cards" with_driver "$tests/cudnn_test" ;;
+    frontend) check "our cuDNN kernels are the frontend's" with_driver "$tests/cudnn_frontend_test" ;;
+    ptx) check "our PTX has no floating-point atomics" has_no_float_atomics ;;
+    no-emulator) echo "skipped the CUDA backend: its emulator needs a build with the headers of CUDA, NCCL and cuDNN" ;;
   esac
 done
 echo "$passed passed, $failed failed"

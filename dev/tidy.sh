@@ -8,6 +8,7 @@ tidy=$(command -v clang-tidy-22 || command -v clang-tidy)
 
 needs() {
   case $1 in
+    *cudnn_frontend*) echo frontend ;;  # Its headers are not installed.
     *cudnn*) echo cudnn ;;
     *nccl* | dev/emulator/* | kernels/cuda/*.cu) echo nccl ;;
     kernels/cuda/*) echo cuda ;;

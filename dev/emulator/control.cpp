@@ -29,8 +29,9 @@ std::string text_from_environment(const char* name, const char* fallback) {
 
 std::string fault_from_environment() {
   std::string fault = text_from_environment("EMULATOR_FAULT", "");
-  if (!fault.empty() && fault != "old-driver" && fault != "fabric-manager" && fault != "nccl-init") {
-    die("EMULATOR_FAULT=", fault, " is none of old-driver, fabric-manager and nccl-init");
+  if (!fault.empty() && fault != "old-driver" && fault != "fabric-manager" && fault != "nccl-init" &&
+      fault != "cudnn-race") {
+    die("EMULATOR_FAULT=", fault, " is none of old-driver, fabric-manager, nccl-init and cudnn-race");
   }
   return fault;
 }
@@ -40,7 +41,8 @@ struct Settings {
   int device_count = from_environment("EMULATOR_GPUS", 1);
   size_t device_memory = from_environment("EMULATOR_MEMORY", size_t{80} << 30);
   Machine machine{fault_from_environment(), text_from_environment("EMULATOR_GPU_NAME", "Emulated GPU"),
-                  from_environment("EMULATOR_CAPABILITY", 90), from_environment("EMULATOR_NCCL_BYTES", size_t{0})};
+                  from_environment("EMULATOR_CAPABILITY", 90), from_environment("EMULATOR_NCCL_BYTES", size_t{0}),
+                  from_environment("EMULATOR_CUDNN", Machine{}.cudnn_version)};
   bool dry_run = false;
   Random random{seed};
   Counts counts;

@@ -25,18 +25,20 @@ size_t device_memory();
 struct Machine {
   // EMULATOR_FAULT: "old-driver" (one major release behind the runtime) or "fabric-manager" (not running) fail every
   // runtime call, and "nccl-init" fails ncclCommInitRank in this process before it has met the other ranks.
+  // With "cudnn-race", attention's backward pass now and then gets one bit wrong.
   std::string fault;
   std::string gpu_name;  // EMULATOR_GPU_NAME, or "Emulated GPU".
   int capability;        // EMULATOR_CAPABILITY, as in 75 for 7.5, or 90.
   // EMULATOR_NCCL_BYTES, or 0: the device memory that a communicator takes at its first use of each collective. Sends
   // and receives count as one.
   size_t nccl_bytes;
+  int64_t cudnn_version = 91900;  // EMULATOR_CUDNN, as in 91900 for 9.19.0.
 };
 Machine& machine();
 
 // In a dry run cudaMalloc only reserves addresses, beyond the device's size if asked to. Launches, copies, memsets,
-// matmuls and NCCL operations are validated and counted but not executed. Pinned memory, events and host functions
-// work as usual.
+// matmuls, cuDNN's plans and NCCL operations are validated and counted but not executed. Pinned memory, events and host
+// functions work as usual.
 void set_dry_run(bool on);
 bool dry_run();
 
@@ -46,6 +48,7 @@ struct Counts {
   int64_t copies = 0;
   int64_t memsets = 0;
   int64_t matmuls = 0;
+  int64_t cudnn_calls = 0;
   int64_t nccl_calls = 0;
 };
 Counts& counts();

@@ -4,6 +4,7 @@
 #include "dev/emulator/control.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/workspace.h"
+#include "kernels/floats.h"
 
 namespace {
 
@@ -52,15 +53,65 @@ TEST_F(DescribedMachine, EveryFallbackFromCudnnHasItsReason) {
   EXPECT_PRED2(has, device->why_not_cudnn({1, 8, 1, 8}, Type::f32), "--precision bf16");
   EXPECT_PRED2(has, device->why_not_cudnn({1, 8, 1, 20}, Type::bf16), "not 20");
   EXPECT_PRED2(has, device->why_not_cudnn({1, 1, 1, 8}, Type::bf16), "--seq-len");
-  EXPECT_PRED2(has, device->why_not_cudnn({1, 8, 1, 8}, Type::bf16), "this build has no cuDNN");
+  EXPECT_EQ(device->why_not_cudnn({1, 8, 1, 8}, Type::bf16), "");
+  emulator::machine().cudnn_version = 91500;
+  EXPECT_PRED2(has, make_cuda_device(select_gpu(0), false)->why_not_cudnn({1, 8, 1, 8}, Type::bf16), "9.15.0 can give");
 }
 
 TEST_F(DescribedMachine, LibrariesNameWhatPicksAKernel) {
   emulator::machine().capability = 120;
+  emulator::machine().cudnn_version = 91900;
   const std::string libraries = make_cuda_device(select_gpu(0), false)->libraries();
   EXPECT_TRUE(libraries.starts_with("compute capability 12.0, 132 SMs, CUDA 1")) << libraries;
   EXPECT_PRED2(has, libraries, ", cuBLASLt 1");
-  EXPECT_TRUE(libraries.ends_with(", no cuDNN")) << libraries;
+  EXPECT_TRUE(libraries.ends_with(", cuDNN 9.19.0")) << libraries;
+}
+
+// Llama 8B at its real size, in a dry run, which checks each call's addresses, extents and workspace.
+TEST_F(DescribedMachine, TheCardDecidesTheCallsOfALongBackwardPass) {
+  constexpr AttentionShape shape{2, 65536, 32, 128, 8};
+  emulator::set_dry_run(true);
+  for (const auto& [capability, version, calls] :
+       {std::tuple{80, 92900, 64}, {90, 91900, 64}, {90, 92500, 1}, {100, 91900, 1}, {120, 92900, 64}}) {
+    emulator::machine().capability = capability;
+    emulator::machine().cudnn_version = version;
+    const Gpu gpu = select_gpu(0);
+    const auto device = make_cuda_device(gpu, false);
+    std::vector<Allocation> allocations;
+    const auto take = [&](Type type, i64 rows, i64 cols) {
+      return Tensor{allocations.emplace_back(device->allocate(rows * cols * size_of(type))).get(), type, rows, cols};
+    };
+    const i64 M = shape.B * shape.T, C = shape.H * shape.D;
+    device->set_workspace(take(Type::byte, 1, gpu::workspace_bytes(shape, Type::bf16, false, gpu.kind)));
+    emulator::counts() = {};
+    device->run(AttentionBackward{take(Type::bf16, M, shape.qkv_width()), take(Type::bf16, M, C),
+                                  take(Type::bf16, M, C), take(Type::f32, M, shape.H),
+                                  take(Type::bf16, M, shape.qkv_width()), shape});
+    EXPECT_EQ(emulator::counts().cudnn_calls, calls) << capability;
+    EXPECT_EQ(emulator::counts().launches, calls == 1 ? 0 : calls) << capability;
+  }
+  emulator::set_dry_run(false);
+}
+
+// The four query heads of a group give dV = 256, 1, 1 and 1. Summed in bf16, that would be 256 and not 260.
+TEST_F(DescribedMachine, AGroupsHeadsAreSummedInFp32) {
+  constexpr AttentionShape shape{1, 2, 4, 8, 1};
+  Gpu gpu = select_gpu(0);
+  gpu.kind = {80, 91900, 0};
+  const auto device = make_cuda_device(gpu, false);
+  const Allocation workspace = device->allocate(gpu::matmul_workspace), memory = device->allocate(5 * 512);
+  device->set_workspace({workspace.get(), Type::byte, 1, gpu::matmul_workspace});
+  const auto matrix = [&](i64 index, i64 cols) { return Tensor{memory.get(), Type::bf16}.view(256 * index, 2, cols); };
+  const Tensor qkv = matrix(0, 48), d_qkv = matrix(1, 48), out = matrix(2, 32), d_out = matrix(3, 32);
+  const Tensor log_sums{matrix(4, 0).data, Type::f32, 4, 2};
+
+  std::vector<float> gradient(d_out.size());  // Only the first position has one, and it sees only itself.
+  for (i64 head = 0; head < 4; ++head) gradient[head * 8] = head == 0 ? 256 : 1;
+  upload_floats(*device, d_out, gradient);
+  device->fill(qkv, 0);
+  device->run(Attention{out, log_sums, qkv, shape});
+  device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
+  EXPECT_EQ(download_floats(*device, d_qkv)[40], 260);
 }
 
 TEST_F(DescribedMachine, OnlyHopperFusesGeluIntoTheProduct) {

@@ -118,4 +118,30 @@ TEST_P(CudaOpTest, NormedRotaryInStripsAndGroups) {
   }
 }
 
+// A small limit on what one call may store gives small shapes the forms of long sequences: some of the sequences, some
+// key heads with their query heads, and one query head. On a Hopper card with a new cuDNN, all take the ordered engine.
+// The odd length puts most parts' log_sums at addresses that cuDNN would refuse.
+TEST_P(CudaOpTest, AttentionInParts) {
+  if (type != Type::bf16) return;
+  for (const auto& [shape, heads_that_fit] : std::vector<std::pair<AttentionShape, i64>>{{{4, 7, 2, 8, 1}, 5},
+                                                                                         {{2, 7, 8, 8, 4}, 5},
+                                                                                         {{2, 7, 6, 16, 2}, 2},
+                                                                                         {{2, 7, 3, 8}, 1},
+                                                                                         {{1, 131, 4, 24, 2}, 0}}) {
+    SCOPED_TRACE(cat(shape.B, " ", shape.T, " ", shape.H, " ", shape.D, " ", shape.K));
+    Gpu gpu = select_gpu(0);
+    gpu.kind.most_stored_bytes = heads_that_fit * gpu::stored_bytes({1, shape.T, 1, shape.D});
+    open(gpu);
+    const i64 M = shape.B * shape.T, C = shape.H * shape.D;
+    Buffer qkv = input(M, shape.qkv_width());
+    const Buffer out = output(M, C), log_sums = output(shape.B * shape.H, shape.T, Type::f32), d_out = input(M, C),
+                 d_qkv = output(M, shape.qkv_width());
+    device->run(Attention{out, log_sums, qkv, shape});
+    device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
+    const auto forward = [&, its_shape = shape] { return reference::attention(qkv.given, its_shape); };
+    EXPECT_TRUE(matches(out, forward(), 4));
+    EXPECT_TRUE(is_gradient(d_qkv, qkv.given, d_out.given, forward, 8));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(cuda, CudaOpTest, testing::Values(OpCase{true, Type::f32}, OpCase{true, Type::bf16}));

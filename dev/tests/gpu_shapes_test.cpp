@@ -26,6 +26,7 @@ TEST(RealSizes, LaunchesAreLegal) {
       trainer.step(1, Loader(corpus, settings.data, 256));
       EXPECT_GT(trainer.memory.arena.used.total(), i64{1} << 32);
       EXPECT_EQ(emulator::counts().matmuls, 12 * settings.model.layers + 3 * B * 1024 / 8192) << model;
+      EXPECT_EQ(emulator::counts().cudnn_calls >= 2 * settings.model.layers, precision != Precision::fp32) << model;
     }
   }
   emulator::set_dry_run(false);

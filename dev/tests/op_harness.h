@@ -35,6 +35,10 @@ class OpTest : public testing::TestWithParam<OpCase> {
     }
     const Gpu gpu = select_gpu(0);
     ASSERT_GE(gpu.index, 0) << gpu.name;
+    open(gpu);
+  }
+
+  void open(const Gpu& gpu) {
     device = make_cuda_device(gpu, std::getenv("OWN_ATTENTION") != nullptr);
     device->set_workspace({allocations_.emplace_back(device->allocate(gpu::matmul_workspace)).get(), Type::byte, 1,
                            gpu::matmul_workspace});

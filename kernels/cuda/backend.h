@@ -68,4 +68,14 @@ void run(const Context& context, const SumSquares& op);
 void run(const Context& context, const ClipScale& op);
 void run(const Context& context, const AdamW& op);
 
+// Adds one query head's dK and dV to those of the earlier heads that share its key head. See attention_form.h.
+struct AddKeyGradients {
+  Tensor d_qkv;  // (T, qkv_width): one sequence. The group's last head stores the sums here.
+  Tensor sums;   // (T, 2 D) fp32
+  Tensor d_kv;   // (T, 2 D) bf16
+  AttentionShape shape;
+  i64 head;
+};
+void run(const Context& context, const AddKeyGradients& op);
+
 }  // namespace gpu

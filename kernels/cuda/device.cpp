@@ -18,15 +18,17 @@ static void nvtxRangePop() {}
 #ifdef WITH_CUDNN
 #include "kernels/cuda/cudnn_attention.h"
 #else
+namespace gpu {
 // A build without cuDNN refuses every shape.
 struct CudnnAttention {
-  explicit CudnnAttention(cudaStream_t) {}
-  static std::string version() { return "no cuDNN"; }
-  static std::string refusal(const gpu::Context&, const AttentionShape&) {
+  CudnnAttention(cudaStream_t, const CardKind&) {}
+  static i64 version() { return 0; }
+  static std::string refusal(const AttentionShape&) {
     return "this build has no cuDNN; install NVIDIA's package libcudnn9-dev, or pip install torch, and run make again";
   }
-  static void run(const gpu::Context&, const Op&) {}
+  static void run(const Context&, const Op&) {}
 };
+}  // namespace gpu
 #endif
 
 namespace gpu {
@@ -71,7 +73,7 @@ OwnedStream make_stream(int priority) {
 class GpuDevice final : public CudaDevice {
  public:
   GpuDevice(const Gpu& gpu, bool own_attention) : properties_(properties_of(gpu.index)) {
-    if (!own_attention) cudnn_.emplace(compute_.get());
+    if (!own_attention) cudnn_.emplace(compute_.get(), gpu.kind);
   }
 
   bool is_host() const override { return false; }
@@ -86,7 +88,7 @@ class GpuDevice final : public CudaDevice {
   std::string why_not_cudnn(const AttentionShape& shape, Type type) override {
     if (!cudnn_) return "--attention own was given; leave it out";
     if (type != Type::bf16) return "cuDNN's attention has no backward pass in fp32; use --precision bf16";
-    if (cudnn_supports(shape, type)) return cudnn_->refusal(context(Stream::compute), shape);
+    if (cudnn_supports(shape, type)) return cudnn_->refusal(shape);
     if (shape.T == 1) return "cuDNN's attention needs at least 2 positions; raise --seq-len";
     return cat("cuDNN's attention needs a head size that is a multiple of 8 and at most 256, not ", shape.D,
                "; choose other --heads or another --width");
@@ -94,9 +96,10 @@ class GpuDevice final : public CudaDevice {
   std::string libraries() const override {
     int runtime = 0;
     CHECK(cudaRuntimeGetVersion(&runtime));
+    const i64 cudnn = CudnnAttention::version();
     return cat("compute capability ", properties_.major, ".", properties_.minor, ", ", properties_.multiProcessorCount,
                " SMs, CUDA ", cuda_release(runtime), ", cuBLASLt ", version_text(cublasLtGetVersion()), ", ",
-               CudnnAttention::version());
+               cudnn == 0 ? "no cuDNN" : "cuDNN " + version_text(cudnn));
   }
 
   Allocation allocate(i64 bytes) override {
@@ -189,7 +192,8 @@ Gpu select_gpu(int local_rank) {
   }
   char address[32];
   CHECK(cudaDeviceGetPCIBusId(address, sizeof address, index));
-  return {index, properties.name, address, true, static_cast<i64>(properties.totalGlobalMem)};
+  const CardKind kind{10 * properties.major + properties.minor, gpu::CudnnAttention::version()};
+  return {index, properties.name, address, true, static_cast<i64>(properties.totalGlobalMem), kind};
 }
 
 std::unique_ptr<CudaDevice> make_cuda_device(const Gpu& gpu, bool own_attention) {

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "kernels/cuda/card.h"
 #include "kernels/device.h"
 
 struct CUstream_st;
@@ -13,6 +14,7 @@ struct Gpu {
   std::string address;   // On the PCI bus. Two ranks of a host have the same address only if they share the GPU.
   bool present = false;  // The machine has an NVIDIA driver, even if no GPU can be used.
   i64 bytes = 0;         // All of its memory, whether free or not.
+  CardKind kind = {};
 };
 
 // Deals the visible GPUs out to a host's ranks in turn. It opens none of them.
@@ -24,7 +26,7 @@ class CudaDevice : public Device {
   virtual i64 free_bytes() const = 0;
 
   // Empty if attention of this shape runs on cuDNN, forward and backward. Otherwise both run on our own, slower
-  // kernels, and this gives the cause and its remedy, without a full stop. Call it after set_workspace.
+  // kernels, and this gives the cause and its remedy, without a full stop.
   virtual std::string why_not_cudnn(const AttentionShape& shape, Type type) = 0;
 
   // Everything about the card and the libraries that picks a kernel. Ranks get the same bits only if they agree on it.

@@ -27,6 +27,8 @@ void print_table(const Settings& settings, i64 ranks) {
   row("for each rank", [&](i64 stage) { return cat(stage == settings.sharding.stage ? "> " : "", "stage ", stage); });
   for (const auto& heading : headings)
     row(heading.first, [&](i64 stage) { return in_bytes(plans[stage].bytes.*heading.second); });
+  if (settings.device.is_gpu())
+    row("cuDNN's scratch", [&](i64 stage) { return in_bytes(plans[stage].bytes.attention_scratch); });
   row("total", [&](i64 stage) { return in_bytes(plans[stage].bytes.total()); });
   if (settings.device.is_gpu()) row("libraries' allowance", [&](i64) { return in_bytes(library_allowance(ranks)); });
   row("state, bytes/parameter",
@@ -40,6 +42,11 @@ void print_outlook(const Settings& settings, i64 ranks, bool batch_is_fixed) {
   const DataConfig& data = settings.data;
   const bool on_gpu = settings.device.is_gpu();
   std::cout << "\nA checkpoint takes " << in_bytes(12.0 * plan.parameters) << ".\n";
+  if (plan.bytes.attention_scratch > 0) {
+    std::cout << "cuDNN's scratch is "
+              << (settings.device.card.capability == 0 ? "the most that any kind of card" : "what this card")
+              << " takes.\n";
+  }
 
   const double rate = !on_gpu ? 50e9 : settings.sharding.weight_type() == Type::bf16 ? 400e12 : 40e12;
   const double passes = settings.sharding.recompute == Recompute::block ? 4.0 / 3 : 1;
@@ -80,6 +87,7 @@ void print_outlook(const Settings& settings, i64 ranks, bool batch_is_fixed) {
 OrderedJson to_json(const Plan& plan) {
   OrderedJson bytes;
   for (const auto& [name, field] : headings) bytes[name] = plan.bytes.*field;
+  bytes["attention_scratch"] = plan.bytes.attention_scratch;
   bytes["total"] = plan.bytes.total();
   const OrderedJson sent =
       plan.wire_bytes < 0x1p63 ? OrderedJson(static_cast<i64>(plan.wire_bytes)) : OrderedJson(plan.wire_bytes);
@@ -95,7 +103,9 @@ void print_plan(Group& world, const CommandLine& line) {
   const i64 ranks = settings.plan_ranks == unset ? world.size() : settings.plan_ranks;
   if (!world.is_leader()) return;
   if (settings.json) {
-    std::cout << to_text(to_json(make_plan(settings, ranks))) << "\n";
+    OrderedJson json = to_json(make_plan(settings, ranks));
+    json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
+    std::cout << to_text(json) << "\n";
   } else {
     print_table(settings, ranks);
     print_outlook(settings, ranks, line.arguments.contains("batch-tokens") || origin.resumed);

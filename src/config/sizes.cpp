@@ -12,7 +12,7 @@ constexpr i64 gpt2_sizes[][3] = {{6, 6, 384},    {12, 12, 768},  {24, 16, 1024},
 constexpr i64 gpt3_sizes[][3] = {{6, 6, 384},    {12, 12, 768},  {24, 16, 1024}, {24, 16, 1536}, {24, 16, 2048},
                                  {32, 32, 2560}, {32, 32, 4096}, {40, 40, 5120}, {40, 40, 5140}, {96, 96, 12288}};
 
-// These are the shapes of SmolLM2-135M, Llama 3.2 1B, Llama 3.1 8B and Llama 2 13B, after a tiny one of our own.
+// These are the shapes of SmolLM2-135M, Llama 3.2 1B, Llama 3.1 8B, Llama 2 13B and Llama 3.1 70B, after a tiny one.
 // Each has its layers, heads, width, context and vocabulary, then its key and value heads and the width of its MLP.
 constexpr FamilyKind llama = FamilyKind::llama;
 constexpr bool tied = true, untied = false;
@@ -22,6 +22,7 @@ const std::pair<const char*, ModelConfig> llama_sizes[] = {
     {"llama:1b", {16, 32, 2048, 131072, 128256, llama, 8, 8192, tied, {5e5, "llama3", 32}}},
     {"llama:8b", {32, 32, 4096, 131072, 128256, llama, 8, 14336, untied, {5e5, "llama3", 8}}},
     {"llama:13b", {40, 40, 5120, 4096, 32000, llama, 40, 13824, untied}},
+    {"llama:70b", {80, 64, 8192, 131072, 128256, llama, 8, 28672, untied, {5e5, "llama3", 8}}},
 };
 
 }  // namespace

@@ -8,10 +8,11 @@
 // A rank's memory, by what it is used for.
 struct Bytes {
   i64 weights = 0, gradients = 0, optimizer = 0, buffers = 0, activations = 0;
+  i64 attention_scratch = 0;  // What cuDNN needs on a GPU, beyond the scratch of the other kernels.
 
   // The model's state, which lasts from step to step. This is the part that sharding divides.
   i64 lasting() const { return weights + gradients + optimizer; }
-  i64 total() const { return lasting() + buffers + activations; }
+  i64 total() const { return lasting() + buffers + activations + attention_scratch; }
 };
 
 struct Arena {

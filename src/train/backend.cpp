@@ -6,6 +6,7 @@
 #include "kernels/cuda/workspace.h"
 #include "src/base/host.h"
 #include "src/model/family.h"
+#include "src/train/attention_check.h"
 
 #ifndef WITH_CUDA
 Gpu select_gpu(int) { return {-1, "this build has no CUDA; install the CUDA toolkit and run make again", ""}; }
@@ -69,6 +70,7 @@ Placement place_ranks(Group& group, DeviceConfig& config, bool only_planning) {
   group.agree([&] {
     if (config.kind == DeviceKind::cpu) return;
     placement.gpu = select_gpu(hosts.like_me_before_me);
+    config.card = placement.gpu.kind;
     const bool found = placement.gpu.index >= 0;
     if (config.kind == DeviceKind::automatic) {
       config.kind = found ? DeviceKind::cuda : DeviceKind::cpu;
@@ -158,9 +160,11 @@ void Backend::require_room(const TrainingConfig& config) {
 
 void Backend::settle_kernels(const TrainingConfig& config) {
   const Type type = config.sharding.weight_type();
+  std::string attention_result;
   comm_->host().agree([&] {
     libraries = cuda_ ? cuda_->libraries() : cpu_matmul_library();
     if (cuda_) why_not_cudnn = cuda_->why_not_cudnn(config.attention_shape(), type);
+    if (cuda_ && why_not_cudnn.empty()) attention_result = repeat_attention(*cuda_, config);
   });
   const std::string attention = why_not_cudnn.empty() ? "cuDNN's" : "our own";
   hardware = cuda_ ? cat(placement_.gpu.name, ", ", libraries, ", ", attention, " attention")
@@ -180,7 +184,8 @@ void Backend::settle_kernels(const TrainingConfig& config) {
   comm_->host().require_same(
       {{"the GPU", cuda_ ? placement_.gpu.name : ""},
        {"the list of libraries", libraries},
-       {"the attention kernel", why_not_cudnn.empty() ? attention : cat(attention, ": ", why_not_cudnn)}},
+       {"the attention kernel", why_not_cudnn.empty() ? attention : cat(attention, ": ", why_not_cudnn)},
+       {"the result of cuDNN's attention on a fixed input", attention_result}},
       "Equal bits need the same kernels on every rank. Make the hosts alike, or give up equal "
       "bits with --reduce native.");
 }

@@ -5,7 +5,7 @@
 #include "kernels/cuda/device.h"
 #include "src/base/words.h"
 #include "src/comm/communicator.h"
-#include "src/train/plan.h"
+#include "src/train/advice.h"
 
 // Where this rank runs, and with whom it shares that.
 struct Placement {
@@ -17,7 +17,7 @@ struct Placement {
   int threads = 1;  // This rank's share of the host's cores.
 };
 
-// Settles config.kind, and opens nothing. A plan may be for a GPU that is not there.
+// Settles config.kind and config.card, and opens nothing. A plan may be for a GPU that is not there.
 Placement place_ranks(Group& group, DeviceConfig& config, bool only_planning = false);
 
 class Backend {
@@ -30,7 +30,8 @@ class Backend {
 
   // Throws on every rank, with advice, if the run does not fit in some rank's memory.
   void require_room(const TrainingConfig& config);
-  // Finds out which kernels will run, and checks that all ranks have the same ones. The device must have its workspace.
+  // Finds out which kernels will run, and checks that all ranks have the same ones.
+  // It tries cuDNN's attention in memory of its own, so call it before the trainer takes the rest.
   void settle_kernels(const TrainingConfig& config);
 
   std::string description, libraries;  // For the run's header, once the kernels are settled.

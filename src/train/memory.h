@@ -5,6 +5,16 @@
 #include "kernels/cuda/workspace.h"
 #include "src/model/model.h"
 
+// The GPU's kernels share one workspace. It is taken in two adjoining pieces, so that the plan can show cuDNN's.
+inline Tensor take_workspace(Arena& arena, const TrainingConfig& config) {
+  const AttentionShape shape = config.attention_shape();
+  const i64 bytes = gpu::workspace_bytes(shape, config.sharding.weight_type(),
+                                         config.device.attention == AttentionKind::own, config.device.card);
+  const Tensor first = arena.take(&Bytes::activations, Type::byte, 1, gpu::own_workspace_bytes(shape));
+  arena.take(&Bytes::attention_scratch, Type::byte, 1, bytes - first.bytes());
+  return {first.data, Type::byte, 1, bytes};
+}
+
 struct Memory {
   Memory(const TrainingConfig& config, const Layout& layout, void* base = nullptr)
       : arena{base},
@@ -14,10 +24,7 @@ struct Memory {
         activations(arena, config),
         batches(arena.take(&Bytes::activations, Type::int32, config.data.rounds(layout.ranks),
                            Batch::arrays * config.data.micro_batch_tokens())) {
-    if (!config.device.is_gpu()) return;
-    const i64 bytes = gpu::workspace_bytes(config.attention_shape(), config.sharding.weight_type(),
-                                           config.device.attention == AttentionKind::own);
-    workspace = arena.take(&Bytes::activations, Type::byte, 1, bytes);
+    if (config.device.is_gpu()) workspace = take_workspace(arena, config);
   }
 
   Arena arena;

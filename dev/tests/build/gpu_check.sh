@@ -16,13 +16,14 @@ END
 mock train_gpt << 'END'
 [[ $1 != --help && $1 != --version ]] || { echo "train_gpt with Llama"; exit; }
 echo "flags $*"
-declare -A flag=([-z]=3 [-b]=1)
+declare -A flag=([-z]=3 [-b]=1 [-t]=128)
 for word; do [[ $word == -* ]] || flag[$name]=$word; name=$word; done
 ((flag[-b] <= ${FITS:-64})) || { echo "train_gpt: each rank needs 25 GB of memory but has less."; exit 2; }
 hash=abc last=5
 case ${FAULT:-}:${flag[--device]}:${flag[-z]} in
   hang:*) touch "$STARTED"; sleep 60 ;;
   random:*) hash=$$ ;;
+  random-if-large:*) ((flag[-b] * flag[-t] < 8192)) || hash=$$ ;;
   no-hash:*) hash="" ;;
   stage:*:0 | load:cpu:*) hash=def ;;
   drift:cuda:*) last=5.2 ;;
@@ -66,6 +67,9 @@ for case in "random:two runs" "no-hash:two runs" "stage:stage 3" "stage:Llama, s
   FAULT=${case%:*} check "${case#*:}"
   expect "the fault '${case%:*}' fails the part '${case#*:}'" 1 "${case#*:}[^:]* FAILED"
 done
+FAULT=random-if-large check 'hash|Llama at'
+expect "a fault that small batches hide fails the parts at full size" 1 'two runs, one hash +ok' \
+  'one hash at full size +FAILED .*-b 64' 'long sequences +FAILED .*-t 32768' 'Llama at full size +FAILED'
 check '^operations|engine'
 expect "a failure of our own attention is shown" 1 'operations +FAILED .*our own kernel is wrong'
 expect "a filter that matches no test fails" 1 'engine +FAILED .*no test ran'

@@ -63,8 +63,44 @@ TEST_F(Emulated, AGpuThatCannotBeUsedIsExplained) {
 
 TEST_F(Emulated, TheSlowerAttentionIsNeverSilent) {
   const std::string flags = small + "-x 1 --heads 1 --width 8 ";
-  EXPECT_TRUE(has(run(1, flags).err, "this build has no cuDNN"));
-  EXPECT_EQ(run(1, flags + "--attention own").err, "");
+  EXPECT_EQ(run(1, flags).err, "");
+  for (const char* machine : {"export EMULATOR_CUDNN=91500", "export EMULATOR_CUDNN=91800 EMULATOR_CAPABILITY=120"}) {
+    const Outcome outcome = run(1, flags, machine);
+    EXPECT_TRUE(has(outcome.out, "our own attention"));
+    EXPECT_TRUE(has(outcome.err, " or newer"));
+    EXPECT_EQ(run(1, flags + "--attention own", machine).err, "");
+  }
+}
+
+TEST_F(Emulated, BothFamiliesHaveTheSameBitsThroughCudnn) {
+  for (const char* model : {"-e tiny ", "-e llama:tiny --kv-heads 1 --mlp-width 24 "}) {
+    const std::string flags = brief + model + "--heads 2 --width 16 -x 2 -n 0 ";
+    EXPECT_TRUE(has(succeed(1, flags + "-z 0 -o base", gpus(1, 0)), "cuDNN's attention"));
+    for (const int stage : {1, 2, 3}) {
+      succeed(2, cat(flags, "-z ", stage, " -o sharded"), gpus(2, stage));
+      EXPECT_EQ(results("sharded"), results("base")) << model << stage;
+    }
+  }
+}
+
+TEST_F(Emulated, AttentionThatDoesNotRepeatItsBitsStopsTheRun) {
+  const std::string flags = brief + "--heads 1 --width 8 -o run ";
+  const std::string racing = gpus(2, 0) + "; [ $RANK = 0 ] || export EMULATOR_FAULT=cudnn-race";
+  const std::string error = refusal(2, flags, 2, racing);
+  EXPECT_TRUE(has(error, "gave different bits"));
+  EXPECT_TRUE(has(error, "--attention own"));
+  succeed(2, flags + "--attention own", racing);
+}
+
+TEST_F(Emulated, ThePlanAsksTheCardForItsForm) {
+  const auto scratch = [&](const std::string& machine) {
+    const Json plan = Json::parse(succeed(1, "--plan --json --device cuda -e llama:8b -b 1 -t 65536", machine));
+    EXPECT_EQ(plan["device"], "cuda");
+    return plan["bytes_per_rank"]["attention_scratch"].get<double>();
+  };
+  EXPECT_NEAR(scratch("export EMULATOR_GPUS=0"), 8.66e9, 1e7);
+  EXPECT_NEAR(scratch("export EMULATOR_CUDNN=91900"), 8.66e9, 1e7);
+  EXPECT_NEAR(scratch("export EMULATOR_CUDNN=92900"), 2.13e9, 1e7);
 }
 
 TEST_F(Emulated, RanksCompareWhatPicksTheirKernels) {

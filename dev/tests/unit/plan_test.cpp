@@ -1,7 +1,10 @@
 // Layouts, plans and their diagnoses, schedules, and the arithmetic that must not depend on who does it.
 #include "src/train/plan.h"
 
+#include <regex>
+
 #include "dev/tests/scratch.h"
+#include "kernels/cuda/workspace.h"
 #include "src/cli/setup.h"
 #include "src/fsdp/optimizer.h"
 #include "src/model/family.h"
@@ -32,7 +35,8 @@ TEST(Layout, CountsThePublishedLlamasParameters) {
   for (const auto& [name, count] : {std::pair<const char*, i64>{"llama:135m", 134'515'008},
                                     {"llama:1b", 1'235'814'400},
                                     {"llama:8b", 8'030'261'248},
-                                    {"llama:13b", 13'015'864'320}}) {
+                                    {"llama:13b", 13'015'864'320},
+                                    {"llama:70b", 70'553'706'496}}) {
     EXPECT_EQ(make_layout(named_model(name).value(), 8).parameter_count, count);
   }
 }
@@ -103,11 +107,113 @@ TEST(Plan, DiagnosesWhatIsTooLarge) {
   EXPECT_EQ(verdict("d12", 64, 0, 1, 80), "");
   EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 80), "--stage 1 is the lowest"));
   EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 45), "--stage 2 is the lowest"));
-  EXPECT_TRUE(has(verdict("d84", 1, 3, 2, 80), "--stage 3 on 4 ranks"));
+  EXPECT_TRUE(has(verdict("d84", 1, 3, 1, 80), "--stage 3 on 4 ranks"));
   EXPECT_TRUE(has(verdict("d48", 64, 3, 8, 80),
                   "sharding will not help with those: --micro-batch 16 fits, and so does --recompute block"));
   EXPECT_TRUE(has(verdict("gpt3:c12288", 1, 3, 1024, 16), "tensor parallelism"));
   EXPECT_TRUE(has(verdict("gpt3:c12288", 4, 3, 8, 80), "--recompute block --micro-batch 1 on"));
+}
+
+Settings long_llama(i64 T, const CardKind& card = {}) {
+  Settings settings = sized(named_model("llama:8b").value(), 1);
+  settings.data.seq_len = T;
+  settings.data.batch_tokens = 8 * T;
+  settings.sharding.recompute = Recompute::block;
+  settings.device.card = card;
+  return settings;
+}
+
+TEST(Plan, LongSequencesFitEightGpus) {
+  for (const auto& [T, most] : {std::pair{32768, 50e9}, {65536, 72e9}}) {
+    const Bytes unknown = make_plan(long_llama(T), 8).bytes;
+    EXPECT_LE(unknown.total(), most);
+    EXPECT_GE(unknown.attention_scratch + gpu::matmul_workspace, 2.0 * T * T);  // One head's dS.
+    for (const CardKind card : {CardKind{80, 92900}, {90, 91900}, {120, 91900}})
+      EXPECT_EQ(make_plan(long_llama(T, card), 8).bytes.total(), unknown.total());
+    for (const CardKind card : {CardKind{90, 92500}, {100, 91900}})
+      EXPECT_NEAR(make_plan(long_llama(T, card), 8).bytes.attention_scratch, 8.0 * 32 * T * 128, 4e7);
+    // Where cuDNN will not run, nothing is set aside for it.
+    for (const CardKind card : {CardKind{90, 0}, {120, 91800}})
+      EXPECT_EQ(make_plan(long_llama(T, card), 8).bytes.attention_scratch, 0);
+  }
+}
+
+TEST(Plan, AttentionIsCutOnlyAsFarAsItMustBe) {
+  const auto part = [](const AttentionShape& shape) {
+    const AttentionShape found = gpu::backward_form(shape, {80, 91900}).part;
+    return std::array{found.B, found.H, found.K};
+  };
+  using Part = std::array<i64, 3>;
+  EXPECT_EQ(part({64, 1024, 12, 64}), (Part{64, 12, 12}));
+  EXPECT_EQ(part({1, 8192, 32, 128, 8}), (Part{1, 32, 8}));
+  EXPECT_EQ(part({6, 4096, 32, 128, 8}), (Part{3, 32, 8}));
+  EXPECT_EQ(part({2, 16384, 32, 128, 8}), (Part{1, 8, 2}));
+  EXPECT_EQ(part({1, 32768, 32, 128, 8}), (Part{1, 1, 1}));
+  EXPECT_EQ(gpu::backward_form({64, 1024, 12, 64}, {90, 92900}).engine, gpu::BackwardEngine::storing);
+}
+
+// What a user does who reads the advice: each flag that it names is given, and so is its number of ranks.
+void follow(const std::string& advice, Settings& settings, i64& ranks) {
+  const std::regex flag(R"(--([a-z-]+) ([a-z0-9-]+))"), count(R"(on (\d+) ranks)");
+  const std::vector<Flag> flags = flags_of(settings);
+  for (std::sregex_iterator found(advice.begin(), advice.end(), flag), end; found != end; ++found)
+    std::ranges::find(flags, (*found)[1].str(), &Flag::name)->field.set((*found)[2].str());
+  if (std::smatch found; std::regex_search(advice, found, count)) ranks = std::stoll(found[1]);
+}
+
+bool fits_cards(const Settings& settings, i64 ranks, i64 card) {
+  return make_plan(settings, ranks).bytes.total() + library_allowance(ranks) <= card;
+}
+
+TEST(Plan, TheAdviceKeepsToTheUsersCards) {
+  Settings settings = sized(named_model("llama:8b").value(), 4);
+  settings.data.seq_len = 8192;
+  const std::string advice = diagnose(settings, 2, {80'000'000'000 - library_allowance(2), "here"});
+  EXPECT_TRUE(has(advice, "as it has now with --recompute block --micro-batch 2 --precision bf16-lean.")) << advice;
+}
+
+TEST(Plan, EachPieceOfAdviceFits) {
+  const char* const models[] = {"d12", "d48", "llama:1b", "llama:8b", "llama:70b"};
+  std::map<std::string, int> kinds;
+  for (u64 draw = 0; draw < 300; ++draw) {
+    u64 drawn = 0;
+    const auto choose = [&]<class T>(std::initializer_list<T> choices) {
+      return choices.begin()[Random{draw}.at(drawn++).bits % choices.size()];
+    };
+    Settings given = sized(named_model(models[draw % 5]).value(), choose({1, 3, 12, 64}));
+    given.sharding.precision = choose({Precision::fp32, Precision::bf16, Precision::bf16, Precision::bf16_lean});
+    given.data.seq_len = std::min<i64>(given.model.context, choose({1000, 4096, 20000, 131072}));
+    given.data.batch_tokens = choose({1, 5, 8}) * given.data.micro_batch_tokens();
+    given.sharding.stage = choose({0, 1, 2, 3, 3});
+    const i64 card = choose({16, 24, 40, 80, 141}) * i64{1'000'000'000}, given_ranks = choose({1, 2, 8});
+    const std::string advice = diagnose(given, given_ranks, {card - library_allowance(given_ranks), "here"});
+    SCOPED_TRACE(cat(draw, ": ", advice));
+    ASSERT_EQ(advice.empty(), fits_cards(given, given_ranks, card));
+    if (advice.empty()) continue;
+
+    Settings leanest = given;
+    leanest.sharding = {3, Reduce::ordered, Recompute::block, Precision::bf16_lean};
+    leanest.data.micro_batch = 1;
+    const bool names_no_flag = has(advice, "more memory") || has(advice, "tensor parallelism");
+    if (names_no_flag || has(advice, "that each have")) {
+      EXPECT_FALSE(fits_cards(leanest, given_ranks, card));
+    }
+    if (names_no_flag) continue;
+
+    // Advice that offers a choice must be right about each.
+    const size_t second = advice.find("and so does");
+    for (const std::string& piece : {advice.substr(0, second), advice.substr(second == advice.npos ? 0 : second)}) {
+      Settings settings = given;
+      i64 ranks = given_ranks;
+      follow(piece, settings, ranks);
+      EXPECT_EQ(settings.data.batch_tokens % settings.data.micro_batch_tokens(), 0);
+      EXPECT_TRUE(fits_cards(settings, ranks, card));
+    }
+    for (const char* kind : {"lowest stage", "will not help", "so does", "bf16-lean", "--attention own", "state is too",
+                             "Both the", "--seq-len"})
+      kinds[kind] += has(advice, kind) ? 1 : 0;
+  }
+  for (const auto& [kind, count] : kinds) EXPECT_GT(count, 0) << kind;
 }
 
 TEST(Plan, ASmallBudgetIsNotBlamedOnTheLayers) {
