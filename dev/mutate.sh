@@ -18,7 +18,9 @@ cd "$copy"
 # passes FILE: runs the tests that cover it, under each kind of schedule.
 passes() {
   local program=${programs[0]} command=("${programs[0]}" --gtest_filter='cuda/*')
-  if [[ $1 == src/* ]]; then
+  if [[ $1 == *cudnn* || $1 == *key_gradients* ]]; then
+    command=("$program" --gtest_filter='cuda/*Attention*')
+  elif [[ $1 == src/* ]]; then
     program=${programs[1]} command=("${launch[@]}" -np 2 "${programs[1]}" --gtest_filter='Engine.*Bit*:Engine.NativeTraining*')
   fi
   make "$program" > make.log 2>&1 || { cat make.log; exit 2; }

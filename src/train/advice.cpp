@@ -108,7 +108,7 @@ std::string with_several_flags(const Trial& given) {
         if (!trial.lower_micro_batch()) continue;
         trial.config.sharding.stage = config.sharding.stage;
         while (!trial.fits()) ++trial.config.sharding.stage;
-        return cat("It fits as many ranks as it has now with", flags_between(config, trial.config), ".",
+        return cat("On the same ranks, it fits with", flags_between(config, trial.config), ".",
                    price_between(config, trial.config));
       }
     }
