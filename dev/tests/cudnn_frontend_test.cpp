@@ -98,7 +98,8 @@ TEST(Frontend, CompilesTheSameKernels) {
         build_with_frontend(card, shape, shape, false);
         build_with_frontend(card, form.part, shape, true);
       });
-      EXPECT_GE(ours.size(), 2);
+      ASSERT_GE(ours.size(), 2);
+      EXPECT_NE(ours.front(), ours.back());  // The hashes do tell two kernels apart.
       EXPECT_EQ(ours, theirs);
     }
   }
