@@ -22,7 +22,7 @@ GPUS = $(if $(FOUND_NVCC),$(filter-out 0,$(shell nvidia-smi -L 2>/dev/null | gre
 
 # ---- What is on this machine. It is looked for again, and all is rebuilt, when one of these changes. ----
 
-SEARCH := CXX MPICXX MPIRUN NVCC CUDA_HOME CPU_ARCH CUDA_ARCH NO_CUDA NO_NCCL NO_CUDNN NO_OPENMP
+SEARCH := CXX MPICXX MPIRUN NVCC CUDA_HOME CPU_ARCH CUDA_ARCH NO_CUDA NO_NCCL NO_CUDNN
 assignments = $(foreach name,$(1),$(name)='$(subst ',,$($(name)))')
 
 $(BUILD)/inputs: FORCE
@@ -52,8 +52,9 @@ CORE := $(call objects,$(CORE_SOURCES))
 BACKEND := $(call objects,$(BACKEND_SOURCE) $(CUDA_SOURCES))
 
 # Never -ffast-math: with it, results move with the slices' boundaries. The two -fno flags change no value.
+# -fopenmp-simd only marks loops for vector code, and needs no OpenMP library.
 WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
-COMMON = -std=c++20 -I. -I$(BUILD) -pthread $(LIB_FLAGS) $(MPI_FLAGS) $(CPU_FLAGS) -fno-math-errno -fno-trapping-math
+COMMON = -std=c++20 -I. -I$(BUILD) -pthread $(LIB_FLAGS) $(MPI_FLAGS) $(CPU_FLAGS) -fopenmp-simd -fno-math-errno -fno-trapping-math
 COMPILE = $(CXX) $(COMMON) $(WARNINGS) $(CXXFLAGS) $(EXTRA) -MMD -MP -x c++ -c $< -o $@
 LINK = $(CXX) -pthread $(CPU_FLAGS) $(CXXFLAGS) $(LDFLAGS) $(filter %.o,$^) -o $@ $(LIBS) $(MPI_LIBS)
 

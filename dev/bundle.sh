@@ -23,7 +23,7 @@ add() {
   for library in $(ldd "$2" | grep -oE '/[^ ]+'); do
     case ${library##*/} in
       libcu* | libnccl* | libnv*) ;;
-      ld-linux* | libc.* | libm.* | libmvec.* | libdl.* | librt.* | libpthread.* | libutil.* | libresolv.* | libstdc++.* | libgcc_s.* | libgomp.*)
+      ld-linux* | libc.* | libm.* | libmvec.* | libdl.* | librt.* | libpthread.* | libutil.* | libresolv.* | libstdc++.* | libgcc_s.*)
         cp -Lu "$library" "$bundle/runtime" ;;
       *) cp -Lu "$library" "$bundle/lib" ;;
     esac

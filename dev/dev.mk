@@ -46,9 +46,8 @@ $(T)/process_test: $(call objects,$(wildcard dev/tests/process/*.cpp)) $(CPU_ONL
 $(T)/faults.so: dev/tests/faults.cpp
 	$(call step,compile) $(CXX) -std=c++20 $(WARNINGS) -shared -fPIC $< -o $@ -ldl
 
-# libgomp would give ThreadSanitizer false races, so this build has no OpenMP.
 RACE_SOURCES := $(CPU_KERNELS) $(addprefix src/,fsdp/fsdp.cpp train/trainer.cpp comm/group.cpp comm/mpi_communicator.cpp)
-$(eval $(call variant_rule,tsan,-O1 -g1 -fsanitize=thread -fno-openmp -Wno-unknown-pragmas))
+$(eval $(call variant_rule,tsan,-O1 -g1 -fsanitize=thread))
 $(T)/engine_test_tsan: $(call variant,tsan,$(RACE_SOURCES)) $(call objects,$(ENGINE_TESTS)) $(filter-out $(call objects,$(RACE_SOURCES)),$(CPU_ONLY))
 	$(call step,link) $(LINK) $(GTEST) -fsanitize=thread
 

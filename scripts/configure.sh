@@ -3,7 +3,7 @@
 # writes the Makefile's settings. `make` runs it whenever its own inputs change.
 #
 # Usage: scripts/configure.sh BUILD_FOLDER
-# Reads: CXX, MPICXX, MPIRUN, NVCC, CUDA_HOME, CPU_ARCH, CUDA_ARCH, NO_CUDA, NO_NCCL, NO_CUDNN, NO_OPENMP
+# Reads: CXX, MPICXX, MPIRUN, NVCC, CUDA_HOME, CPU_ARCH, CUDA_ARCH, NO_CUDA, NO_NCCL, NO_CUDNN
 set -euo pipefail
 
 # shellcheck source=scripts/survey.sh
@@ -37,8 +37,8 @@ find_compiler() {
   builds span 'return std::span<int>().size()' || fail "${cxx[*]} is missing or cannot compile C++20 (package g++, version 11 or later)."
   say compiler "$("${cxx[@]}" --version | sed -n 1p)"
   # conda's and Homebrew's libraries are not on the compiler's own paths.
-  for prefix in "${CONDA_PREFIX:-}" "${HOMEBREW_PREFIX:-}" "${HOMEBREW_PREFIX:-/nowhere}/opt/libomp"; do
-    [[ -f $prefix/include/CLI/CLI.hpp || -f $prefix/include/omp.h ]] || continue
+  for prefix in "${CONDA_PREFIX:-}" "${HOMEBREW_PREFIX:-}"; do
+    [[ -f $prefix/include/CLI/CLI.hpp ]] || continue
     flags+=(-isystem "$prefix/include")
     libs+=("-L$prefix/lib" "-Wl,-rpath,$prefix/lib")
   done
@@ -54,24 +54,14 @@ find_compiler() {
   has_header xxhash.h || fail "xxHash is missing (package libxxhash-dev)."
 }
 
-find_cpu_libraries() {
-  if is_on "${NO_OPENMP:-}"; then openmp=""
-  elif builds omp.h 'omp_get_thread_num()' -fopenmp; then openmp=-fopenmp
-  elif builds omp.h 'omp_get_thread_num()' -Xpreprocessor -fopenmp -lomp; then openmp="-Xpreprocessor -fopenmp" libs+=(-lomp)
-  else openmp=""; fi
-  say OpenMP "$([[ -n $openmp ]] && echo yes || echo 'no: random weights are drawn on one thread (package libomp-dev, for clang)')"
-  openmp=${openmp:--fopenmp-simd}
-}
-
 mkdir -p "$build"
 : > "$build/configure.log"
 find_compiler
 find_mpi
-find_cpu_libraries
 find_cuda
 
 cat > "$build/config.mk" << END
-CPU_FLAGS := $CPU_ARCH $openmp
+CPU_FLAGS := $CPU_ARCH
 LIB_FLAGS := ${flags[*]-}
 LIBS := ${libs[*]-}
 MPI_FLAGS := ${mpi_flags[*]}

@@ -58,7 +58,7 @@ survey() {
   { mpirun_names && nvcc_path; } | while IFS= read -r name; do readlink -f "$(command -v "$name")" || true; done
   # A checksum also shows a library that was replaced by another version.
   header_folders | while IFS= read -r folder; do
-    for header in "$folder"/{omp,nccl,cudnn,cudnn_version}.h; do [[ ! -f $header ]] || cksum "$header"; done
+    for header in "$folder"/{nccl,cudnn,cudnn_version}.h; do [[ ! -f $header ]] || cksum "$header"; done
   done
   [[ -n ${CUDA_ARCH:-} ]] || card_capabilities
 }

@@ -60,7 +60,7 @@ void check_model(const ModelConfig& model, const std::string& where) {
   }
   if (model.head_size == unset && model.width % model.heads != 0) {
     throw Error(where, "--width ", model.width, " is not a multiple of --heads ", model.heads, ". Use --width ",
-                nearest_multiples(model.width, model.heads), model.width == 5140 ? ", or --model gpt3:c5120." : ".");
+                nearest_multiples(model.width, model.heads), ".");
   }
   if (!model.is_llama()) return;
   if (model.heads % model.kv_heads != 0) {

@@ -1,5 +1,6 @@
 #include "src/fsdp/state.h"
 
+#include "kernels/cpu/team.h"
 #include "kernels/floats.h"
 #include "src/base/hash.h"
 
@@ -8,12 +9,16 @@ static Tensor pick(const UnitState& held, State state) {
   return state == State::mean ? held.mean : held.variance;
 }
 
-Source random_weights(i64 seed, [[maybe_unused]] int threads) {
-  return [=](const Piece& piece, std::span<float> values) {
+Source random_weights(i64 seed, int threads) {
+  return [seed, team = std::make_shared<cpu::Team>(threads)](const Piece& piece, std::span<float> values) {
     const Init init = piece.parameter->init;
     const Random random = Random::of(seed, Purpose::initial_weights).at(piece.parameter->id);
-#pragma omp parallel for num_threads(threads)
-    for (i64 i = 0; i < piece.count; ++i) values[i] = init.mean + init.deviation * random.at(piece.first + i).normal();
+    constexpr i64 task_size = 1 << 14;
+    team->each(ceil_div(piece.count, task_size), [&](i64 task) {
+      const i64 end = std::min(piece.count, (task + 1) * task_size);
+      for (i64 i = task * task_size; i < end; ++i)
+        values[i] = init.mean + init.deviation * random.at(piece.first + i).normal();
+    });
   };
 }
 

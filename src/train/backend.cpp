@@ -18,17 +18,6 @@ std::unique_ptr<Communicator> connect_with_nccl(CudaDevice&, Group&, int) { retu
 
 namespace {
 
-// How the ranks compare in some respect, such as their host's name.
-struct Census {
-  Census(Group& group, const std::string& mine) {
-    const std::vector<std::string> all = group.collect(mine);
-    kinds = static_cast<int>(std::set(all.begin(), all.end()).size());
-    like_me = static_cast<int>(std::ranges::count(all, mine));
-    like_me_before_me = static_cast<int>(std::count(all.begin(), all.begin() + group.rank(), mine));
-  }
-  int kinds, like_me, like_me_before_me;
-};
-
 // NCCL takes its buffers, which can be gigabytes, only when a collective is first used, and the size of the message
 // decides which ones. So before free memory is measured, each collective runs once at each of the run's sizes. Past
 // 128 MB a larger message makes no difference.
@@ -54,42 +43,6 @@ void warm_up(Device& device, Communicator& comm, const Layout& layout, const Sha
 }
 
 }  // namespace
-
-Placement place_ranks(Group& group, DeviceConfig& config, bool only_planning) {
-  Placement placement;
-  const std::string host = host_name();
-  const Census hosts(group, host);
-  placement.hosts = hosts.kinds;
-  placement.ranks_on_host = hosts.like_me;
-
-  // Ranks that may run on the same cores divide them, and all the ranks of a host divide its container's quota.
-  const Cores cores = find_cores();
-  const int share = std::min(cores.usable / Census(group, host + cores.which).like_me, cores.quota / hosts.like_me);
-  placement.threads = config.threads == unset ? std::max(1, share) : static_cast<int>(config.threads);
-
-  group.agree([&] {
-    if (config.kind == DeviceKind::cpu) return;
-    placement.gpu = select_gpu(hosts.like_me_before_me);
-    config.card = placement.gpu.kind;
-    const bool found = placement.gpu.index >= 0;
-    if (config.kind == DeviceKind::automatic) {
-      config.kind = found ? DeviceKind::cuda : DeviceKind::cpu;
-      placement.why = found ? "a GPU was found" : placement.gpu.name;
-    } else if (!found && !only_planning) {
-      throw Error("--device cuda needs a GPU, but ", placement.gpu.name, ". To train without one, use --device cpu.");
-    }
-  });
-
-  // GPUs are told apart by their bus addresses, since a scheduler may show each rank a different one as number 0.
-  const std::string gpu = cat(host, " ", placement.gpu.address);
-  const Census gpus(group, gpu);
-  placement.gpus = gpus.kinds;
-  placement.ranks_on_gpu = gpus.like_me;
-  // NCCL takes ranks with different NCCL_HOSTIDs to be on different hosts, and then lets them share a GPU.
-  const char* host_id = std::getenv("NCCL_HOSTID");
-  placement.any_gpu_shared = Census(group, cat(gpu, " ", host_id ? host_id : "")).kinds < group.size();
-  return placement;
-}
 
 Backend::Backend(Group& group, const TrainingConfig& config, Placement placement) : placement_(std::move(placement)) {
   group.agree([&] {
@@ -139,21 +92,8 @@ void Backend::connect(Group& group, const TrainingConfig& config) {
 // Every rank measures here before any rank allocates.
 void Backend::require_room(const TrainingConfig& config) {
   comm_->host().agree([&] {
-    const int sharers = cuda_ ? placement_.ranks_on_gpu : placement_.ranks_on_host;
-    const i64 available = cuda_ ? cuda_->free_bytes() : free_host_bytes();
-    Budget budget{std::max<i64>(0, available / sharers - (cuda_ ? gpu_reserve : 0)),
-                  cat(in_bytes(available), " free on the ", cuda_ ? "GPU" : "host",
-                      sharers > 1 ? cat(", shared by ", sharers, " ranks") : "",
-                      cuda_ ? ", less a reserve for CUDA's libraries" : "")};
-    if (cuda_ && sharers > 1) {
-      budget.remedy = cat("First, start one rank a GPU: mpirun -np ", placement_.gpus, ". Otherwise: ");
-    } else if (cuda_ && placement_.gpu.bytes - available > library_allowance(comm_->size())) {
-      budget.remedy = cat("The GPU has ", in_bytes(placement_.gpu.bytes),
-                          ", so first stop the other programs that nvidia-smi shows on it. Otherwise: ");
-    }
-    // A host can swap, so there the user may know better. A GPU has what it has.
-    const i64 limit = config.device.memory_limit;
-    if (limit != unset && (!cuda_ || limit < budget.bytes)) budget = {limit, "--memory-limit"};
+    const Budget budget = cuda_ ? gpu_budget(placement_, cuda_->free_bytes(), comm_->size(), config.device.memory_limit)
+                                : host_budget(placement_, config.device.memory_limit);
     if (const std::string problem = diagnose(config, comm_->size(), budget); !problem.empty()) throw Error(problem);
   });
 }

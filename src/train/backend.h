@@ -1,24 +1,10 @@
-// Chooses each rank's device, and the way in which the ranks' devices reach each other. This is the only place that
-// knows which backends were built. Whenever it takes a slower way than it might, it says why.
+// Opens each rank's device, and chooses the way in which the ranks' devices reach each other. This is the only place
+// that knows which backends were built. Whenever it takes a slower way than it might, it says why.
 #pragma once
 
-#include "kernels/cuda/device.h"
 #include "src/base/words.h"
 #include "src/comm/communicator.h"
 #include "src/train/advice.h"
-
-// Where this rank runs, and with whom it shares that.
-struct Placement {
-  Gpu gpu;
-  std::string why;  // Why --device auto chose as it did.
-  int hosts = 1, gpus = 1;
-  int ranks_on_host = 1, ranks_on_gpu = 1;
-  bool any_gpu_shared = false;
-  int threads = 1;  // This rank's share of the host's cores.
-};
-
-// Settles config.kind and config.card, and opens nothing. A plan may be for a GPU that is not there.
-Placement place_ranks(Group& group, DeviceConfig& config, bool only_planning = false);
 
 class Backend {
  public:
