@@ -72,9 +72,11 @@ fi
 is_llama_family() { grep -Eqs '"model_type" *: *"(llama|mistral|qwen2|qwen3)"' "$model/config.json"; }
 
 # A folder that train_gpt can read is used where it is, which saves a copy of a large model.
-if [[ -f $model/config.json && -f $model/model.safetensors ]]; then
-  :
-elif [[ ! -f $model/model.safetensors.index.json ]] || ! is_llama_family; then
+is_readable() {
+  [[ -f $model/config.json && ! -f $model/adapter_config.json ]] || return 1
+  [[ -f $model/model.safetensors ]] || { [[ -f $model/model.safetensors.index.json ]] && is_llama_family; }
+}
+if ! is_readable; then
   "$python" "$checkout/scripts/convert.py" --force -- "$model" "$out/base" > /dev/null
   model=$out/base
 fi

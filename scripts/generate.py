@@ -47,7 +47,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def load(name: str) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    folder = hub.folder_with(name, ("config.json", *hub.TOKENIZER_FILES))
+    folder = hub.folder_with(name, ("config.json", hub.ADAPTER_CONFIG, *hub.TOKENIZER_FILES))
+    hub.refuse_adapter(name, folder)
     if not (folder / "config.json").is_file():
         if (folder / "model" / "config.json").is_file():
             raise BadInput(f"{name} is a run. Name its export: {shlex.quote(str(Path(name) / 'model'))}")
@@ -81,9 +82,8 @@ def write_continuation(model: Any, tokenizer: Any, tokens: list[int], arguments:
     prompt = torch.tensor([tokens], device=model.device)
     output = model.generate(
         prompt,
-        attention_mask=torch.ones_like(
-            prompt
-        ),  # Or it would take an end of turn for padding, where they are one token.
+        # Without a mask it would take an end of turn for padding, where the two are one token.
+        attention_mask=torch.ones_like(prompt),
         max_new_tokens=min(arguments.max_tokens, context - len(tokens)),
         streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **sampling,

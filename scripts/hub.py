@@ -11,9 +11,11 @@ from typing import Any
 
 import huggingface_hub
 from command import BadInput, gist
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 GPT2 = "openai-community/gpt2"
+ADAPTER_CONFIG = "adapter_config.json"
 # All that a model has for tokenising, chatting and generating.
 TOKENIZER_FILES = (
     "vocab.json",
@@ -42,6 +44,16 @@ def folder_with(model: str, files: Sequence[str]) -> Path:
         disable_progress_bars()
     try:
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(files)))
+    except GatedRepoError:
+        raise BadInput(
+            f"{model} is a gated model. Accept its terms at https://huggingface.co/{model}, and then log in with "
+            "`hf auth login`, or set HF_TOKEN."
+        ) from None
+    except RepositoryNotFoundError:
+        raise BadInput(
+            f"{model} is not a local folder, and the Hugging Face hub has no public model of that name. Check the "
+            "name. For a private model, log in with `hf auth login`, or set HF_TOKEN."
+        ) from None
     except Exception as error:  # Its HTTP library's errors come through too.
         raise BadInput(
             f"{model} is not a local folder, and could not be fetched from the Hugging Face hub: {gist(error)}. "
@@ -59,6 +71,25 @@ def settings_in(folder: Path, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadInput(f"{path} does not hold a JSON object.")
     return value
+
+
+def write_settings(folder: Path, name: str, settings: dict[str, Any]) -> None:
+    (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def token_ids(setting: object) -> list[int]:
+    """A setting such as eos_token_id may be one id, a list of them, or null."""
+    return [token for token in (setting if isinstance(setting, list) else [setting]) if isinstance(token, int)]
+
+
+def refuse_adapter(model: str, folder: Path) -> None:
+    """Any full weights beside an adapter are those of its base, so reading them would ignore the adapter."""
+    if (folder / ADAPTER_CONFIG).is_file():
+        base = settings_in(folder, ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+        raise BadInput(
+            f"{model} holds a PEFT adapter for {base}. Merge the two with PEFT's merge_and_unload(), save the result "
+            "in a new folder, and name that."
+        )
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -62,11 +62,13 @@ def _sizes_of(config: dict[str, Any], where: str) -> Sizes:
     require("scale_attn_by_inverse_layer_idx", False)
     require("add_cross_attention", False)
     require("pruned_heads", {})
+    require("is_causal", True)
     return sizes
 
 
 def read_config(source: str) -> dict[str, Any]:
-    folder = hub.folder_with(source, ["config.json"])
+    folder = hub.folder_with(source, ["config.json", hub.ADAPTER_CONFIG])
+    hub.refuse_adapter(source, folder)
     if not (folder / "config.json").is_file():
         if (folder / "manifest.json").exists() or (folder / "checkpoints").exists():
             raise BadInput(
@@ -117,9 +119,8 @@ def _new_config(sizes: Sizes) -> dict[str, Any]:
 def write_model(model: Model, folder: Path) -> None:
     config = (model.config or _new_config(model.sizes)) | {"architectures": ["GPT2LMHeadModel"]}
     config |= dict.fromkeys(("dtype", "torch_dtype"), "float32")  # The key of transformers 5, and that of 4.
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     tensors = {
         f"transformer.{name}": Stored("F32", shape, partial(model.read, name))
         for name, shape in model.sizes.tensors().items()
     }
-    write_weights(tensors, folder)
+    write_weights(tensors, config, folder)

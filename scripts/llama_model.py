@@ -1,6 +1,5 @@
 """Hugging Face folders of the Llama family. Their config and the types of their weights are kept as they are."""
 
-import json
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -36,5 +35,4 @@ def open_model(source: str, config: dict[str, Any]) -> LlamaModel:
 
 
 def write_model(model: LlamaModel, folder: Path) -> None:
-    (folder / "config.json").write_text(json.dumps(model.config, indent=2) + "\n")
-    write_weights(model.tensors, folder)
+    write_weights(model.tensors, model.config, folder)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 # In order of preference. Each is one file, or several that are listed in NAME.index.json.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+NAMED_WEIGHTS = "transformers_weights"  # This key of config.json names another file, which transformers then reads.
 TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 # What torch.compile and DistributedDataParallel put into names. They may wrap each other, or each block.
 WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")
@@ -80,7 +81,9 @@ def _pickled_in(path: Path) -> dict[str, Stored]:
 
 def _paths_of(source: str) -> list[Path]:
     """Only the files that the index lists are fetched. Some models keep a second copy of their weights beside them."""
-    for name in WEIGHT_FILES:
+    named = hub.settings_in(hub.folder_with(source, ["config.json"]), "config.json").get(NAMED_WEIGHTS)
+    choices = [str(named).removesuffix(".index.json")] if named else WEIGHT_FILES
+    for name in choices:
         index = f"{name}.index.json"
         folder = hub.folder_with(source, [name, index])
         if (folder / name).is_file():
@@ -92,7 +95,7 @@ def _paths_of(source: str) -> list[Path]:
             parts = sorted(set(map(str, places.values())))
             folder = hub.folder_with(source, parts)
             return [folder / part for part in parts]
-    raise BadInput(f"{source} has no weights: no {' or '.join(WEIGHT_FILES)}, whole or in parts.")
+    raise BadInput(f"{source} has no weights: no {' or '.join(choices)}, whole or in parts.")
 
 
 def open_weights(source: str) -> dict[str, Stored]:
@@ -105,8 +108,9 @@ def open_weights(source: str) -> dict[str, Stored]:
     return {WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
-def write_weights(tensors: dict[str, Stored], folder: Path) -> None:
+def write_weights(tensors: dict[str, Stored], config: dict[str, Any], folder: Path) -> None:
     """The safetensors library writes only from a whole model in memory, so we lay the file out ourselves."""
+    hub.write_settings(folder, "config.json", {key: value for key, value in config.items() if key != NAMED_WEIGHTS})
     # The widest types go first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda entry: -TYPES[entry[1].type].itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}

@@ -122,6 +122,7 @@ def assert_both_refuse(commands, folder, message):
         ("scale_attn_by_inverse_layer_idx", True, '"scale_attn_by_inverse_layer_idx": true'),
         ("add_cross_attention", True, '"add_cross_attention": true'),
         ("pruned_heads", {"0": [1]}, '"pruned_heads"'),
+        ("is_causal", False, '"is_causal": false'),
         ("n_layer", 1, "more layers than the 1"),
         ("n_layer", 3, "h.2.ln_1.weight"),
         ("vocab_size", 501, "wte.weight of shape"),

@@ -174,6 +174,27 @@ def test_eight_steps_and_the_export_agree_with_transformers(commands, tmp_path, 
     assert (config.get("rope_scaling") or {}).get("factor") == spec.rope.get("factor")
 
 
+def test_the_original_context_at_the_top_of_the_config_wins(commands, tmp_path):
+    folder = write_model(tmp_path / "model", MODELS["llama-mlp-bias"])
+    edit_config(folder, {"original_max_position_embeddings": 16})
+    assert_trains_alike(commands, folder, write_tokens(tmp_path)[:2], ranks=1)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_the_weights_that_the_config_names_are_the_ones_that_are_read(commands, tmp_path, name):
+    folder = write_model(tmp_path / "model", MODELS[name])
+    (usual,) = folder.glob("model.safetensors*")
+    named = usual.rename(folder / usual.name.replace("model", "tuned"))
+    (folder / "model.safetensors").write_text("These are not the weights.")
+    edit_config(folder, {"transformers_weights": named.name})
+    batches = write_tokens(tmp_path)[:2]
+    first_loss = assert_trains_alike(commands, folder, batches, ranks=1)["step"][0]["loss"]
+
+    commands.output("scripts/convert.py", folder, "converted")
+    converted = open_without_warning(tmp_path / "converted", dtype=torch.float32)
+    assert loss_of(converted, batches[0]).item() == pytest.approx(first_loss, abs=2e-5, rel=0)
+
+
 def test_a_vocabulary_past_65536(commands, tmp_path):
     sizes = {"vocab_size": 70001, "num_hidden_layers": 1, "hidden_size": 12}
     folder = write_model(tmp_path / "model", Model("llama", sizes))
@@ -216,6 +237,8 @@ SLIDING = {"use_sliding_window": True, "sliding_window": T - 1}
         ("qwen3", {"num_experts": 8}, "num_experts"),
         ("mistral", {"model_type": "mixtral", "num_local_experts": 8}, "model_type|num_local_experts"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"transformers_weights": "missing.safetensors"}, "transformers_weights"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )

@@ -55,12 +55,13 @@ RopeConfig read_rope(const Keys& keys, i64 context) {
       keys.has("rope_scaling") && !keys.json["rope_scaling"].empty() ? "rope_scaling" : "rope_parameters";
   const Json json = keys.has(name) ? keys.json[name] : Json::object();
   const Keys inner{keys.path, json};
+  const char* original = "original_max_position_embeddings";  // Unlike theta, this one wins at the top level.
   const RopeConfig rope{.theta = inner.positive("rope_theta", keys.positive("rope_theta", 1e4)),
                         .type = json.value("rope_type", json.value("type", "default")),
                         .factor = inner.positive("factor", 1),
                         .low_factor = inner.positive("low_freq_factor", 1),
                         .high_factor = inner.positive("high_freq_factor", 4),
-                        .original_context = inner.size("original_max_position_embeddings", context)};
+                        .original_context = keys.size(original, inner.size(original, context))};
   if (rope.type != "default" && rope.type != "linear" && rope.type != "llama3")
     keys.refuse(name, "train_gpt computes only the rope_type default, linear or llama3, and not " + rope.type);
   if (rope.high_factor <= rope.low_factor) keys.refuse(name, "high_freq_factor must be above low_freq_factor");
@@ -112,6 +113,7 @@ ModelConfig read_config(const fs::path& path, const Json& json) {
   if (keys.has("quantization_config"))
     keys.refuse("quantization_config", "a quantised model cannot be trained. Use the original");
   for (const char* key : {"num_local_experts", "num_experts", "n_routed_experts"}) keys.require(key, {0, nullptr});
+  keys.require("is_causal", {true});  // Otherwise transformers lets each token see those after it.
   const std::string type = json.value("model_type", "gpt2");
   const bool is_llama = type == "llama" || type == "mistral" || type == "qwen2" || type == "qwen3";
   if (!is_llama && type != "gpt2")
@@ -126,6 +128,8 @@ ModelConfig read_config(const fs::path& path, const Json& json) {
 Json write_config(const ModelConfig& model) {
   Json json = model.source.empty() ? Json::object() : try_json(model.source);
   for (const char* stale : {"rope_parameters", "dtype", "transformers_version", "_name_or_path"}) json.erase(stale);
+  // These name files of the source, its weights and its code, which an export does not have.
+  for (const char* stale : {"transformers_weights", "auto_map"}) json.erase(stale);
   json.update({{"vocab_size", model.vocab}, {"tie_word_embeddings", model.tied}});
 
   if (!model.is_llama()) {

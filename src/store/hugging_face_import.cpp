@@ -57,24 +57,38 @@ void Pretrained::open_weights(const fs::path& path) {
 }
 
 Pretrained::Pretrained(const fs::path& folder) : files{folder / "config.json"} {
+  // Any full weights beside an adapter are those of its base, so reading them would ignore the adapter.
+  if (is_there(folder / "adapter_config.json")) {
+    throw Error(folder.string(), " holds a PEFT adapter. Merge it into its base model with PEFT's merge_and_unload(), ",
+                "save the result in a new folder, and name that.");
+  }
+  std::string named;  // The config may name the file of weights, or their index. transformers then reads no other.
   use_json(files[0], read_file(files[0], most_json_bytes), [&](const Json& json) {
     config = read_config(files[0], json);
     if (holds_vocabulary(folder)) tokenizer = fs::canonical(folder);
     if (json.value(byte_level_key, false)) tokenizer = byte_tokenizer;
+    if (json.contains("transformers_weights") && !json["transformers_weights"].is_null())
+      named = json["transformers_weights"].get<std::string>();
   });
 
   // Only the files that the index names are read. A folder may hold another copy of the weights beside them.
-  const fs::path single = folder / "model.safetensors", index = folder / "model.safetensors.index.json";
-  if (is_there(single)) {
-    open_weights(single);
-  } else if (is_there(index)) {
-    use_json(index, read_file(index, most_json_bytes), [&](const Json& json) {
+  const char* usual = is_there(folder / "model.safetensors") ? "model.safetensors" : "model.safetensors.index.json";
+  const fs::path path = folder / (named.empty() ? usual : named);
+  if (!is_there(path) && !named.empty()) {
+    throw Error(files[0].string(), " has \"transformers_weights\": ", to_text(Json(named)),
+                ", but there is no such file. Fetch it, or take the key out.");
+  }
+  if (!is_there(path)) {
+    throw Error(folder.string(), " has no model.safetensors. If its weights are in a pickle, run: scripts/convert.py ",
+                shell_word(folder), " NEW_FOLDER");
+  }
+  if (path.extension() == ".json") {
+    use_json(path, read_file(path, most_json_bytes), [&](const Json& json) {
       const Json& map = json.at("weight_map");
       for (const Json& name : std::set(map.begin(), map.end())) open_weights(folder / name.get<std::string>());
     });
   } else {
-    throw Error(folder.string(), " has no model.safetensors. If its weights are in a pickle, run: scripts/convert.py ",
-                shell_word(folder), " NEW_FOLDER");
+    open_weights(path);
   }
 
   const Layout layout = make_layout(config, 1);
