@@ -1,95 +1,55 @@
-"""The usual layouts of a conversation in a record, each brought to the list of messages that chat templates take."""
+"""The one form of a conversation. Every layout becomes this, and rendering and masking see nothing else."""
 
 import json
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
-from command import BadInput
-from records import Record, mended
-from rendering import Message
+import xxhash
 
-# The fields by which each layout is known: messages, ShareGPT, prompt and completion, and Alpaca.
-LAYOUTS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))
-FIELDS = (*(field for layout in LAYOUTS for field in layout), "input", "system", "history", "tools")
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "ipython"), "tool"),
-}
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 
-def is_conversation(record: Record) -> bool:
-    return any(all(map(record.has, layout)) for layout in LAYOUTS)
+@dataclass(frozen=True)
+class Call:
+    """The assistant's call of a tool."""
+
+    name: str
+    arguments: Any  # Decoded from JSON. It is an object, unless the tool takes free text.
+    id: str | None = None
 
 
-def _text(place: str, value: object) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        return "".join(_text(place, part.get("text")) for part in value)  # OpenAI's content in parts.
-    if not isinstance(value, str):
-        what = "missing or null" if value is None else f"of type {type(value).__name__}"
-        raise BadInput(f"{place} is {what}, not text. Mend the record.")
-    return mended(value)
+@dataclass(frozen=True)
+class Turn:
+    role: Role
+    text: str
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    counts: bool = False  # Whether the model learns to write this turn.
+    # If the reasoning stood in the answer's text, these are the tags around it as they were written there.
+    think_tags: tuple[str, str] | None = None
+    extras: dict[str, Any] = field(default_factory=dict)  # Keys that only a template may know, such as "name".
+    place: str = ""  # Within the record, for messages.
+
+    def content(self) -> list[object]:
+        """What is said. Two turns that agree in this are duplicates."""
+        return [self.role, self.text, self.reasoning, [[call.name, call.arguments] for call in self.calls]]
 
 
-def _message(place: str, value: object) -> Message:
-    if not isinstance(value, dict):
-        raise BadInput(f'{place} is not an object such as {{"role": "user", "content": "..."}}.')
-    # Parquet gives every message all the keys that any message has, and fills them with nulls.
-    message = {key.lower(): part for key, part in value.items() if part is not None}
-    role = message.get("role", message.get("from"))
-    if not isinstance(role, str) or role.strip().lower() not in ROLES:
-        raise BadInput(f"{place} has the role {json.dumps(role, default=str)}. Use system, user, assistant or tool.")
-    content = message.get("content", message.get("value", "" if message.get("tool_calls") else None))
-    return message | {"role": ROLES[role.strip().lower()], "content": _text(f"{place}: its content", content)}
+@dataclass(frozen=True)
+class Conversation:
+    place: str  # For messages, such as "chat.jsonl, line 3".
+    turns: Sequence[Turn]
+    tools: Sequence[
+        dict[str, Any]
+    ] = ()  # Each is {"type": "function", "function": {"name": ...}}, as templates expect.
+    # In preference data, "chosen" is the better answer of a pair, and "bad" is an answer that is labelled as wrong.
+    preference: Literal["chosen", "bad"] | None = None
 
+    def with_turns(self, turns: Sequence[Turn]) -> "Conversation":
+        return replace(self, turns=turns)
 
-def list_in(record: Record, field: str) -> list[Any]:
-    value = record.get(field) or []
-    if isinstance(value, str):  # The cell of a table holds a list as JSON.
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise BadInput(
-                f'{record.place}: "{field}" is text, not a JSON list. To train on it as text, add --field {field}.'
-            ) from None
-    if not isinstance(value, list):
-        raise BadInput(f'{record.place}: "{field}" is of type {type(value).__name__}, not a list. Mend the record.')
-    return value
-
-
-def messages_of(record: Record) -> list[Message]:
-    """The list is empty if the record's layout is there but its values are null."""
-
-    def listed(field: str) -> list[Message]:
-        values = enumerate(list_in(record, field), 1)
-        return [_message(f'{record.place}: message {number} of "{field}"', value) for number, value in values]
-
-    def spoken(role: str, *fields: str) -> Message:
-        parts = (_text(f'{record.place}: "{f}"', record.get(f)) for f in fields if record.get(f) not in (None, ""))
-        return {"role": role, "content": "\n\n".join(parts)}
-
-    if not is_conversation(record):
-        raise BadInput(
-            f"{record.place} is not a conversation: it has {json.dumps(list(record.values), ensure_ascii=False)}. "
-            'It needs "messages", "conversations", "prompt" and "completion", or "instruction" and "output".'
-        )
-    layout = next((layout for layout in LAYOUTS if all(record.get(field) is not None for field in layout)), None)
-    messages: list[Message] = []
-    match layout:
-        case None:
-            return []
-        case (field,):
-            messages = listed(field)
-        case ("prompt", "completion"):
-            for field, role in (("prompt", "user"), ("completion", "assistant")):
-                messages += listed(field) if isinstance(record.get(field), list) else [spoken(role, field)]
-        case _:
-            for pair in list_in(record, "history"):
-                if not isinstance(pair, list) or len(pair) != 2:
-                    raise BadInput(f'{record.place}: "history" is not a list of [question, answer] pairs.')
-                for role, text in zip(("user", "assistant"), pair, strict=True):
-                    messages.append({"role": role, "content": _text(f'{record.place}: part of "history"', text)})
-            messages += [spoken("user", "instruction", "input"), spoken("assistant", "output")]
-    if record.get("system") and messages and messages[0]["role"] != "system":
-        messages.insert(0, spoken("system", "system"))
-    return messages
+    def key(self) -> int:
+        """A hash of the content, which is the same in every layout and for every tokenizer."""
+        content = [[turn.content() for turn in self.turns], list(self.tools)]
+        return int(xxhash.xxh3_64_intdigest(json.dumps(content, sort_keys=True).encode()))

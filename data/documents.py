@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import streams
 from command import BadInput, say
 from records import Record, mended, no_field
 
@@ -41,6 +42,8 @@ def _text_of(record: Record, fields: Sequence[str]) -> str:
                 f'{record.place}: "{field}" is of type {type(value).__name__}, not text. '
                 "Mend the record, or choose another --field."
             )
+        if len(value or "") > streams.MOST_RECORD_CHARACTERS:
+            raise streams.too_long(record.place)
     return mended("\n\n".join(filter(None, map(record.get, fields))))
 
 

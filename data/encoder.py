@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from documents import Piece
 from shards import Tokens
-from vocabulary import Vocabulary
+from vocabulary import Frame, Vocabulary
 
 PART_CHARACTERS = 1 << 14
 CONTEXT_CHARACTERS = 64  # On each side of a cut, unless an added token is longer.
@@ -31,6 +31,14 @@ class Part(NamedTuple):
     text: str
     starts_document: bool
     repeated_tokens: int
+    ends_document: bool
+
+
+class Stretch(NamedTuple):
+    """The tokens of one part."""
+
+    tokens: Tokens
+    ends_document: bool
 
 
 def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
@@ -46,38 +54,39 @@ def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, frame: Frame) -> None:
         self._backend = vocabulary.backend
-        self._separator = vocabulary.separator()
+        self._frame = frame
         added = self._backend.get_added_tokens_decoder().values()
         self._context = max([CONTEXT_CHARACTERS, *(len(token.content) for token in added)])
 
-    def encode(self, pieces: Iterable[Piece]) -> Iterator[Tokens]:
-        """In the order of the pieces, with the separator before each document."""
+    def encode(self, pieces: Iterable[Piece]) -> Iterator[Stretch]:
+        """In the order of the pieces, with the frame around each document."""
         with ThreadPoolExecutor(BATCHES_IN_FLIGHT) as pool:
-            pending: deque[Future[Tokens]] = deque()
+            pending: deque[Future[list[Stretch]]] = deque()
             for batch in _batches(self._parts(pieces)):
                 if len(pending) == BATCHES_IN_FLIGHT:
-                    yield pending.popleft().result()
+                    yield from pending.popleft().result()
                 pending.append(pool.submit(self._encode_batch, batch))
-            yield from (future.result() for future in pending)
+            for future in pending:
+                yield from future.result()
 
     def _parts(self, pieces: Iterable[Piece]) -> Iterator[Part]:
         text, starts_document, repeated = "", True, 0
         for piece in pieces:
             if piece.starts_document:
                 if text:
-                    yield Part(text, starts_document, repeated)
+                    yield Part(text, starts_document, repeated, ends_document=True)
                 text, starts_document, repeated = "", True, 0
             text += piece.text
             begin = 0
             while len(text) - begin > PART_CHARACTERS + 2 * self._context:
                 end, next_repeated = self._find_cut(text, begin + (self._context if repeated else 0))
-                yield Part(text[begin:end], starts_document, repeated)
+                yield Part(text[begin:end], starts_document, repeated, ends_document=False)
                 begin, starts_document, repeated = end - (self._context if next_repeated else 0), False, next_repeated
             text = text[begin:]
         if text:
-            yield Part(text, starts_document, repeated)
+            yield Part(text, starts_document, repeated, ends_document=True)
 
     def _find_cut(self, text: str, begin: int) -> tuple[int, int]:
         """The last end of a word at which a cut changes no token, and the number of tokens in the context before it."""
@@ -92,12 +101,15 @@ class Encoder:
                 return end, len(before)
         return begin + PART_CHARACTERS, 0
 
-    def _encode_batch(self, batch: list[Part]) -> Tokens:
-        encodings = self._backend.encode_batch_fast([part.text for part in batch])
-        tokens: list[int] = []
-        for part, encoding in zip(batch, encodings, strict=True):
+    def _encode_batch(self, batch: list[Part]) -> list[Stretch]:
+        begin, end = self._frame
+        stretches = []
+        for part, encoding in zip(batch, self._backend.encode_batch_fast([part.text for part in batch]), strict=True):
             ids = encoding.ids[part.repeated_tokens :]
-            if part.starts_document and ids[:1] != [self._separator]:  # Text may spell out its own, as in "<s>[INST]".
-                tokens.append(self._separator)
-            tokens += ids
-        return np.array(tokens, np.uint32)
+            # A text may spell out its own frame, as in "<s>[INST] ...</s>".
+            if part.starts_document and ids[: len(begin)] != begin:
+                ids = begin + ids
+            if part.ends_document and ids[-1:] != end:
+                ids += end
+            stretches.append(Stretch(np.array(ids, np.uint32), part.ends_document))
+        return stretches

@@ -14,41 +14,42 @@ examples:
 """
 
 import argparse
-import glob
 import json
 import re
 import shlex
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1] / "scripts"))  # For command.py, hub.py and rendering.py.
+sys.path.insert(1, str(Path(__file__).resolve().parents[1] / "scripts"))  # For hub.py and its neighbours.
 
 import command
-from command import BadInput
+from command import BadInput, printable
 from presets import PRESETS, Preset
+from staging import staged
 
 with command.libraries():
     import hub
+    import inputs
     import outputs
     import remote
-    from conversations import is_conversation
+    from layouts import is_conversation
     from records import Record
-    from shards import MOST_TOKENS
+    from shards import MOST_SEQ_LEN, MOST_TOKENS
     from sources import FORMATS, Item, Reading, file_items
     from token_ids import Ids
-
-RECORD = "prepared.json"  # Lists the files that we wrote, which are the only ones that a later run may replace.
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("inputs", metavar="INPUT", nargs="*", help="a file or a glob; may be in gzip, zstd, xz, bzip2 or zip")
+    add("inputs", metavar="INPUT", nargs="*", help="a file, a glob or a folder; in gzip, zstd, xz, bzip2 or zip too")
     add("--out", metavar="FOLDER", type=Path, required=True, help="for the token files and the tokenizer")
     add("--tokenizer", metavar="NAME|FOLDER", help=f"the model whose tokenizer to use ({hub.GPT2})")
-    add("--val-tokens", metavar="N", type=int, help="the first N validate (a tenth, at most 1048576); 0 is none")
+    add("--val-tokens", metavar="N", type=int, help="about N validate (a tenth, at most 1048576); 0 is none")
+    add("--val-data", metavar="INPUT", action="append", default=[], help="validate on this, and hold nothing out")
     add("--shard-tokens", metavar="N", type=int, default=10**8, help="the most in one file (100000000)")
 
     add = parser.add_argument_group("data sets").add_argument
@@ -67,7 +68,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--no-quotes", action="store_true", help="in a table, quotation marks are ordinary text")
 
     add = parser.add_argument_group("conversations").add_argument
-    add("--seq-len", metavar="T", type=int, help="the length of a row (the longest conversation's, at most 2048)")
+    add(
+        "--seq-len", metavar="T", type=int, help="the length of a row (the longest conversation's that the model takes)"
+    )
     add("--pack", action="store_true", help="put several in a row; each then sees those before it")
     add("--chat-template", metavar="SOURCE", help="chatml, plain, a Jinja file, or a model to take it from")
     add("--chat", action="store_true", help='read conversations even from records that also have a "text"')
@@ -81,8 +84,10 @@ def parse_arguments() -> argparse.Namespace:
         raise BadInput(f"--shard-tokens must be from 1 to {MOST_TOKENS}.")
     if (arguments.val_tokens or 0) < 0:
         raise BadInput("--val-tokens must be 0 or more.")
-    if arguments.seq_len is not None and not 0 < arguments.seq_len <= 1 << 24:
-        raise BadInput(f"--seq-len must be from 1 to {1 << 24}.")
+    if arguments.val_data and arguments.val_tokens is not None:
+        raise BadInput("--val-data is validated on whole. Leave out --val-tokens.")
+    if arguments.seq_len is not None and not 0 < arguments.seq_len <= MOST_SEQ_LEN:
+        raise BadInput(f"--seq-len must be from 1 to {MOST_SEQ_LEN}.")
     try:
         "a".encode(arguments.encoding)
     except LookupError:
@@ -105,24 +110,13 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def expand(pattern: str) -> list[Path]:
-    """A name that exists is taken as it is, whatever brackets or stars it has."""
-    if Path(pattern).is_dir():
-        example = shlex.quote(str(Path(glob.escape(pattern)) / "*.txt"))
-        raise BadInput(f"{pattern} is a folder. Name its files with a glob, such as {example}, or use --dataset.")
-    if Path(pattern).exists():
-        return [Path(pattern)]
-    matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207  Path.glob takes no absolute patterns.
-    if paths := [Path(match) for match in matches if not Path(match).is_dir()]:
-        return paths
-    if pattern in PRESETS:
-        raise BadInput(f"{pattern} matches no file. For the data set of that name, use --preset {pattern}.")
-    raise BadInput(f"{pattern} matches no file. For a Hugging Face data set, use --dataset NAME.")
-
-
-def open_source(arguments: argparse.Namespace, preset: Preset) -> Iterator[Item]:
+def reading_of(arguments: argparse.Namespace, preset: Preset) -> Reading:
     paragraphs, quotes = arguments.paragraphs or preset.paragraphs, not arguments.no_quotes
-    how = Reading(arguments.format, arguments.encoding, arguments.fields, paragraphs, arguments.separator, quotes)
+    return Reading(arguments.format, arguments.encoding, arguments.fields, paragraphs, arguments.separator, quotes)
+
+
+def open_source(arguments: argparse.Namespace, preset: Preset, files: list[Path]) -> Iterator[Item]:
+    how = reading_of(arguments, preset)
     if arguments.inputs and arguments.dataset:
         raise BadInput("name either an INPUT or a --dataset, not both.")
     if not arguments.inputs and (dataset := arguments.dataset or preset.dataset):
@@ -131,23 +125,10 @@ def open_source(arguments: argparse.Namespace, preset: Preset) -> Iterator[Item]
     if arguments.config or arguments.split:
         raise BadInput("--config and --split go with a Hugging Face data set.")
     if arguments.inputs:
-        return file_items([path for pattern in arguments.inputs for path in expand(pattern)], how)
+        return file_items(files, how)
     if preset.url:
         return remote.download_items(preset.url, how)
     raise BadInput("there is nothing to read. Name an INPUT, a --dataset or a --preset. See --help.")
-
-
-def earlier_result(folder: Path) -> list[str]:
-    """The files to replace. Refuses a folder where ours would mix with, or overwrite, someone else's."""
-    present = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
-    try:
-        listed = set(json.loads((folder / RECORD).read_bytes())["files"]) | {RECORD}
-    except (OSError, ValueError, KeyError, TypeError):
-        listed = set()
-    for name in present:
-        if name not in listed and (name in (RECORD, *hub.TOKENIZER_FILES) or re.search(r"(train|val).*\.bin$", name)):
-            raise BadInput(f"--out {folder} holds {name}, which prepare.py did not write. Name another folder.")
-    return [name for name in present if name in listed]
 
 
 def starts_conversations(first: Item, arguments: argparse.Namespace) -> bool:
@@ -162,25 +143,27 @@ def starts_conversations(first: Item, arguments: argparse.Namespace) -> bool:
     return False
 
 
-def write_files(items: Iterator[Item], arguments: argparse.Namespace, preset: Preset, stage: Path) -> outputs.Result:
+def write_files(job: outputs.Job, files: list[Path]) -> outputs.Result:
+    """`files` are all that the job reads, validation included."""
+    arguments, items = job.arguments, iter(job.items)
     if (first := next(items, None)) is None:
         raise BadInput(f"there is no text in {outputs.source_name(arguments)}.")
-    items = chain([first], items)
+    job = replace(job, items=chain([first], items))
     if starts_conversations(first, arguments):
-        return outputs.write_conversations(items, arguments, preset, stage)
+        return outputs.write_conversations(job)
     if arguments.pack or arguments.chat_template:
         command.say("warning: --pack and --chat-template go with conversations, and the input is not read as such.")
     if not isinstance(first, Ids):
-        return outputs.write_documents(items, arguments, preset, stage)
+        return outputs.write_documents(job)
     # Without a tokenizer, a pass of its own finds how wide the ids are. A pipe can be read only once.
-    if not arguments.tokenizer and not all(path.is_file() for name in arguments.inputs for path in expand(name)):
+    if not arguments.tokenizer and not all(path.is_file() for path in files):
         raise BadInput("token ids from a pipe need --tokenizer, which tells how large they can be.")
-    return outputs.write_ids(items, lambda: open_source(arguments, preset), arguments, preset, stage)
+    return outputs.write_ids(job, lambda: file_items(files, reading_of(arguments, job.preset)))
 
 
 def report(folder: Path, result: outputs.Result, prefix: str) -> None:
     for note in result.notes:
-        print(note)
+        print(printable(note))
     flags = []
     for split in ("train", "val"):
         own = [shard for shard in result.shards if shard.split == split]
@@ -198,13 +181,16 @@ def report(folder: Path, result: outputs.Result, prefix: str) -> None:
 def main() -> None:
     arguments = parse_arguments()
     preset = PRESETS.get(arguments.preset, Preset())
-    items = open_source(arguments, preset)
-    with command.staged(arguments.out, replaces=earlier_result(arguments.out)) as stage:
-        result = write_files(items, arguments, preset, stage)
+    val_files = inputs.files_named(arguments.val_data)
+    files = inputs.files_named(arguments.inputs, but_not=val_files)
+    items = open_source(arguments, preset, files)
+    val_items = file_items(val_files, reading_of(arguments, preset)) if val_files else None
+    with staged(arguments.out, replaces=inputs.earlier_result(arguments.out)) as stage:
+        result = write_files(outputs.Job(items, val_items, arguments, preset, stage), files + val_files)
         record: dict[str, object] = {"command": sys.argv[1:], "files": sorted(path.name for path in stage.iterdir())}
         if result.seq_len:  # scripts/finetune.sh chooses its batch from these.
             record |= {"seq_len": result.seq_len, "train_rows": result.rows("train"), "val_rows": result.rows("val")}
-        (stage / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        (stage / inputs.RECORD).write_text(json.dumps(record, indent=2) + "\n")
     report(arguments.out, result, preset.prefix)
 
 

@@ -20,6 +20,7 @@ def find_name(wanted: str, names: Sequence[str]) -> str | None:
 class Record(NamedTuple):
     place: str  # For messages, such as "chat.jsonl, line 3".
     values: dict[str, Any]
+    is_flat: bool = False  # It is a row of a table, so every value is text.
 
     def has(self, field: str) -> bool:
         return find_name(field, list(self.values)) is not None
@@ -33,6 +34,13 @@ def as_record(place: str, value: object) -> Record:
     if not isinstance(value, dict):
         raise BadInput(f'{place} is not an object such as {{"text": "..."}}.')
     return Record(place, value)
+
+
+def without_nulls(value: Any) -> Any:
+    """In Parquet and in data sets, each object of a column has all the keys that any has, and nulls fill the gaps."""
+    if isinstance(value, dict):
+        return {key: without_nulls(part) for key, part in value.items() if part is not None}
+    return [without_nulls(part) for part in value] if isinstance(value, list) else value
 
 
 def no_field(place: str, field: str, fields: Iterable[str]) -> BadInput:
@@ -66,8 +74,13 @@ class _Utf8:
 
     def __init__(self, text: streams.Text) -> None:
         self._text = text
+        self.records = 0  # That are whole.
+        self.characters = 0  # Since the last of those.
 
     def read(self, most: int) -> bytes:
+        self.characters += most // 4
+        if self.characters > streams.MOST_RECORD_CHARACTERS:
+            raise streams.too_long(f"{self._text.name}, record {self.records + 1}")
         return self._text.read(most // 4).encode()  # A character takes at most four bytes.
 
 
@@ -75,14 +88,15 @@ def json_array_records(text: streams.Text) -> Iterator[Record]:
     with libraries():
         import ijson
 
-    number = 0
+    file = _Utf8(text)
     try:
-        for number, value in enumerate(ijson.items(_Utf8(text), "item", multiple_values=True), 1):
-            yield as_record(f"{text.name}, record {number}", value)
+        for value in ijson.items(file, "item", multiple_values=True):
+            file.records, file.characters = file.records + 1, 0
+            yield as_record(f"{text.name}, record {file.records}", value)
     except (ijson.JSONError, UnicodeError) as error:
         raise BadInput(
-            f"{text.name} is not valid JSON after record {number} ({gist(error)}). Mend it there: JSON has no NaN, "
-            "comments, trailing commas or half surrogates. For plain text, add --format text."
+            f"{text.name} is not valid JSON after record {file.records} ({gist(error)}). Mend it there: JSON has no "
+            "NaN, comments, trailing commas or half surrogates. For plain text, add --format text."
         ) from None
 
 
@@ -97,5 +111,6 @@ def parquet_records(name: str, stream: streams.Stream, fields: Sequence[str]) ->
     if not columns:
         raise no_field(name, fields[0], names)
     batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
-    for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-        yield Record(f"{name}, row {number}", unread | row)
+    rows = chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in batches)
+    for number, row in enumerate(rows, 1):
+        yield Record(f"{name}, row {number}", unread | without_nulls(row))

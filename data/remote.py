@@ -11,7 +11,7 @@ from typing import Any
 
 import command
 from command import BadInput, gist
-from records import Record, as_record
+from records import Record, without_nulls
 from sources import Item, Reading, file_items
 from tqdm import tqdm
 
@@ -41,7 +41,19 @@ def _open_dataset(name: str, config: str | None, split: str) -> tuple[Any, int |
             raise BadInput(f"--dataset {name} has no split {split}, only {', '.join(map(str, saved))}. Use --split.")
         records = saved[split] if isinstance(saved, dict) else saved
         return records, len(records)
-    records = datasets.load_dataset(name, config, split=split, streaming=True)
+    try:
+        records = datasets.load_dataset(name, config, split=split, streaming=True)
+    except datasets.exceptions.DatasetNotFoundError as error:
+        raise BadInput(
+            f"--dataset {name} could not be read: {gist(error)}. For a gated or private data set, get access on its "
+            "page, and then log in with `hf auth login`, or set HF_TOKEN."
+        ) from None
+    except ValueError as error:
+        if not str(error).startswith(("Config name is missing", "BuilderConfig")):
+            raise
+        configs = ", ".join(datasets.get_dataset_config_names(name))
+        fault = f"has no config {config}" if config else "has several configs"
+        raise BadInput(f"--dataset {name} {fault}. Choose one with --config: {configs}.") from None
     known = (records.info.splits or {}).get(split)
     return records, known.num_examples if known else None
 
@@ -52,7 +64,7 @@ def dataset_records(name: str, config: str | None, split: str) -> Iterator[Recor
         records, total = _open_dataset(name, config, split)
         with tqdm(records, total=total, unit=" documents", unit_scale=True, disable=None, leave=False) as progress:
             for number, record in enumerate(progress, 1):
-                yield as_record(f"{name}, row {number}", record)
+                yield Record(f"{name}, row {number}", dict.fromkeys(record) | without_nulls(record))
     except BadInput:
         raise
     except Exception as error:  # The library passes on the errors of every file format and HTTP client under it.

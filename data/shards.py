@@ -1,6 +1,7 @@
 """The files that the trainer reads: a header of 256 int32 words, then tokens. docs/data.md gives the layouts."""
 
 import struct
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ Tokens: TypeAlias = NDArray[np.uint32]
 
 HEADER_BYTES = 1024
 MOST_TOKENS = 2**31 - 1
+MOST_SEQ_LEN = 1 << 24
 COUNTED = np.uint32(1 << 31)  # In a row, this bit marks a token that counts as a target.
 
 
@@ -50,27 +52,28 @@ class TokenQueue:
 
     def __init__(self, arrays: Iterable[Tokens], dtype: str = "<u4") -> None:
         self._arrays: Iterator[Tokens] = (array.astype(dtype, copy=False) for array in arrays)
-        self._ahead: list[Tokens] = []
+        self._ahead: deque[Tokens] = deque()
+        self._count = 0  # Of the tokens in _ahead.
 
     def count_up_to(self, most: int) -> int:
         """How many tokens are left, if fewer than `most`. Holds that many in memory."""
-        count = sum(map(len, self._ahead))
-        while count < most and (array := next(self._arrays, None)) is not None:
+        while self._count < most and (array := next(self._arrays, None)) is not None:
             self._ahead.append(array)
-            count += len(array)
-        return min(count, most)
+            self._count += len(array)
+        return min(self._count, most)
 
     def take(self, most: int) -> Iterator[Tokens]:
         while most > 0 and self.count_up_to(1):
-            array = self._ahead.pop(0)
+            array = self._ahead.popleft()
             if len(array) > most:
-                self._ahead.insert(0, array[most:])
-            yield array[:most]
-            most -= len(array)
+                self._ahead.appendleft(array[most:])
+            taken = array[:most]
+            most, self._count = most - len(taken), self._count - len(taken)
+            yield taken
 
 
 class ShardWriter:
-    """Writes the files of one folder. Their numbers follow the order of the input."""
+    """Writes the files of one folder. They are numbered in the order in which they are written."""
 
     def __init__(self, folder: Path, layout: Layout, shard_tokens: int, prefix: str, numbered: bool) -> None:
         self.shards: list[Shard] = []

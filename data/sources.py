@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-import conversations
+import layouts
 import records
 import streams
 import tables
@@ -34,7 +34,7 @@ class Reading:
     quotes: bool
 
     def wanted_fields(self) -> tuple[str, ...]:
-        return self.fields or ("text", *conversations.FIELDS)
+        return self.fields or ("text", *layouts.FIELDS)
 
 
 def _table_header(text: streams.Text, how: Reading) -> tables.Header | None:
@@ -42,7 +42,7 @@ def _table_header(text: streams.Text, how: Reading) -> tables.Header | None:
     is_declared, is_named = how.format != "auto" or how.separator, TABLE_NAME.search(text.name)
     if not (is_declared or is_named or how.fields) or not text.start.strip():
         return None
-    choices = [how.fields] if how.fields else [("text",), *conversations.LAYOUTS]
+    choices = [how.fields] if how.fields else [("text",), *layouts.LAYOUTS]
     if header := tables.find_header(text, choices, how.separator):
         return header
     wanted = " and ".join(f'"{field}"' for field in choices[0])

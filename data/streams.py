@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zipfile
@@ -31,18 +32,11 @@ NOT_TEXT = {
     rb"(\x88\xd8\x34|\xa1\xd9\x34|\x6a\x29\x35)\x01": "already a token file. Give it to train_gpt as --train-data",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` in its folder",
 }
-# Longest first: UTF-32's little-endian mark begins with UTF-16's.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # These are known by their byte-order marks.
 PACKED_SUFFIX = r"\.(gz|bz2|xz|zstd?|zip)"
 MOST_NESTING = 4
 START_CHARACTERS = 1 << 14
-MOST_LINE_CHARACTERS = 1 << 28
+MOST_RECORD_CHARACTERS = 1 << 28
 
 # No valid text decodes to this. It stands in for bad bytes, so that we can say on which line they are.
 UNDECODABLE = "\ud800"
@@ -56,6 +50,10 @@ def reading(name: str) -> Iterator[None]:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pyarrow.ArrowException) as error:
         raise BadInput(f"{name} is cut short or damaged: {gist(error)}. Make or fetch it again.") from None
+
+
+def too_long(place: str) -> BadInput:
+    return BadInput(f"{place} is longer than {MOST_RECORD_CHARACTERS:,} characters, the limit of a record. Divide it.")
 
 
 def _buffered(file: Any) -> Stream:
@@ -104,10 +102,10 @@ class Text:
     """Reads characters, without a byte-order mark and with \\n line ends. `start` previews the first of them."""
 
     def __init__(self, name: str, stream: Stream, encoding: str) -> None:
-        start = stream.peek(4)
+        detected = json.detect_encoding(stream.peek(4))
         self.name = name
         self._line = 1  # Of the next character to be decoded.
-        self._encoding = next((marked for mark, marked in MARKS.items() if start.startswith(mark)), encoding)
+        self._encoding = detected if detected in MARKED_ENCODINGS else encoding
         self._file = io.TextIOWrapper(stream, self._encoding, errors="stand_in", newline=None)
         self.start = self._checked(self._file.read, START_CHARACTERS)
         self._unread_start = io.StringIO(self.start)
@@ -120,12 +118,10 @@ class Text:
         while True:
             line = self._unread_start.readline()
             if not line.endswith("\n"):
-                line += self._checked(self._file.readline, MOST_LINE_CHARACTERS)
-            if len(line) >= MOST_LINE_CHARACTERS:
-                raise BadInput(
-                    f"{self.name}, line {self._line} is longer than {MOST_LINE_CHARACTERS:,} characters. "
-                    "Put one record on a line."
-                )
+                line += self._checked(self._file.readline, MOST_RECORD_CHARACTERS)
+            if len(line) >= MOST_RECORD_CHARACTERS:
+                is_whole = line.endswith("\n")
+                raise too_long(f"{self.name}, line {self._line - is_whole}")
             if not line:
                 return
             yield line.removeprefix("\ufeff")  # Where marked files were joined end to end.

@@ -14,7 +14,7 @@ SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"  # A table of one column has no separator, and the csv module insists on one. Text lacks this one.
 MOST_LINES_ABOVE = 30
 
-csv.field_size_limit(streams.MOST_LINE_CHARACTERS)
+csv.field_size_limit(streams.MOST_RECORD_CHARACTERS)
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,10 @@ def table_records(text: streams.Text, header: Header, fields: Sequence[str], quo
             # The header comes again where tables were joined end to end.
             if row != names and any(cell.strip() for cell in row):
                 cells = {name: cell for name, cell in zip(names, row, strict=False) if cell.strip()}
-                yield Record(place, dict.fromkeys(names) | cells)
+                yield Record(place, dict.fromkeys(names) | cells, is_flat=True)
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise streams.too_long(place) from None
         raise BadInput(
             f"{place} has a quoted cell that does not end as it should ({error}). If quotation marks are ordinary "
             'text in this table, add --no-quotes. If not, close the cell, and write each " inside it twice.'

@@ -1,49 +1,20 @@
-"""From a conversation to tokens, with a mark on those that the model should learn: the assistant's.
+"""A chat template, which turns a conversation into the text that the model reads.
 
-Few chat templates say which text is the assistant's, so we render the conversation twice for each answer:
-
-    prompt  = the messages before the answer, and the generation prompt   ...Hi<|im_end|>\\n<|im_start|>assistant\\n
-    through = the messages up to and including the answer                 ...assistant\\nHello<|im_end|>\\n
-
-What `through` has beyond `prompt` counts. That includes the token that ends the turn, so the model learns to stop.
+Templates differ in how they want tool calls and reasoning. We find that out once, by rendering small examples.
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
-import conversations
-import hub
-import numpy as np
-from command import BadInput, gist, say
-from records import Record
+import stopping
+from command import BadInput, gist
+from conversations import Call, Conversation, Turn
+from own_templates import OWN_TEMPLATES
 from rendering import Message, render
-from shards import COUNTED, Tokens
+from turns import END_THINK, THINK
 from vocabulary import Vocabulary
-
-BUILT_IN = {
-    "chatml": (
-        "{% for message in messages %}"
-        "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-        "{% endfor %}"
-        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-    ),
-    # This needs no tokens of its own, so it suits any model that has an end-of-text token.
-    "plain": (
-        "{{ bos_token or '' }}"
-        "{% for message in messages %}"
-        "{{ message.role | capitalize + ': ' + message.content }}"
-        "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
-        "{% endfor %}"
-        "{% if add_generation_prompt %}Assistant:{% endif %}"
-    ),
-}
-
-
-@dataclass
-class Example:
-    text: str
-    answers: list[tuple[int, int]]  # The characters that count, as ranges.
 
 
 def _read_template(choice: str) -> str:
@@ -52,8 +23,8 @@ def _read_template(choice: str) -> str:
             return Path(choice).read_text("utf-8-sig")
         except UnicodeError:
             raise BadInput(f"--chat-template {choice} is not UTF-8 text. Save it as UTF-8.") from None
-    if choice in BUILT_IN:
-        return BUILT_IN[choice]
+    if choice in OWN_TEMPLATES:
+        return OWN_TEMPLATES[choice]
     if choice.endswith((".jinja", ".j2", ".txt")):
         raise BadInput(f"--chat-template {choice} does not exist.")
     lender = Vocabulary(choice, for_chat=True).tokenizer
@@ -64,101 +35,104 @@ def _read_template(choice: str) -> str:
 
 class Template:
     def __init__(self, vocabulary: Vocabulary, choice: str | None) -> None:
-        self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
-        self._is_given = choice is not None
+        self.vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
+        self._models_own = self._tokenizer.chat_template
+        # This one of ours suits the tokenizer, and messages advise it.
+        self.fitting = "plain" if vocabulary.backend.token_to_id("<|im_end|>") is None else "chatml"
         if choice is not None:
             self._tokenizer.chat_template = _read_template(choice)
-        elif not self._tokenizer.chat_template:
-            fitting = "plain" if vocabulary.backend.token_to_id("<|im_end|>") is None else "chatml"
+        elif not self._models_own:
             raise BadInput(
                 f"the records are conversations, and {vocabulary.name} has no chat template to render them with. Add "
-                f"--chat-template {fitting}, or give that flag a Jinja file or the name of a model that has one."
+                f"--chat-template {self.fitting}, or give that flag a Jinja file or the name of a model that has one."
             )
-        self._end_of_turn = self._find_end_of_turn()
+        self.end_of_turn, self.notes = stopping.settle_end_of_turn(vocabulary)
 
-    def _render(self, record: Record, messages: list[Message], generation_prompt: bool) -> str:
-        tools = conversations.list_in(record, "tools") or None
+        self._arguments_as_text, self._null_content = False, False
+        self._keeps_think_tags = True
+        self._find_form_of_calls()
+        thinker = Turn("assistant", "ANSWER", "REASONING")
+        self._takes_reasoning = "REASONING" in self._try(thinker)
+        tagged = self._try(replace(thinker, think_tags=(THINK, END_THINK)))
+        self._keeps_think_tags = "REASONING" in tagged or "ANSWER" not in tagged
+
+    def _try(self, answer: Turn) -> str:
+        """The text for one question and this answer, or nothing if the template fails."""
+        tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}]
         try:
-            return render(self._tokenizer, messages, generation_prompt, tools)
+            return self.render(Conversation("", [Turn("user", "Question"), answer], tools if answer.calls else ()))
+        except BadInput:
+            return ""
+
+    def _find_form_of_calls(self) -> None:
+        """Most take a call's arguments as an object. DeepSeek's want them as JSON text, and the content null."""
+        call = Call("f", {"ARGUMENT": 1}, "call00001")
+        for form in product((False, True), repeat=2):
+            self._arguments_as_text, self._null_content = form
+            text = self._try(Turn("assistant", "", calls=(call,)))
+            if "ARGUMENT" in text and repr(call.arguments) not in text:
+                return
+        self._arguments_as_text, self._null_content = False, False
+
+    def _message(self, turn: Turn) -> Message:
+        """Empty keys are left out, since some templates take a message that merely has "tool_calls" for a call."""
+        message: Message = turn.extras | {"role": turn.role, "content": turn.text}
+        if turn.think_tags and self._keeps_think_tags:
+            message["content"] = turn.think_tags[0] + turn.reasoning + turn.think_tags[1] + turn.text
+        elif turn.reasoning:
+            message["reasoning_content"] = turn.reasoning
+        for call in turn.calls:
+            as_text = self._arguments_as_text and not isinstance(call.arguments, str)
+            arguments = json.dumps(call.arguments, ensure_ascii=False) if as_text else call.arguments
+            entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+            message.setdefault("tool_calls", []).append({"id": call.id} | entry if call.id else entry)
+        if turn.calls and self._null_content and not message["content"]:
+            message["content"] = None
+        return message
+
+    def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
+        messages = [self._message(turn) for turn in conversation.turns]
+        try:
+            return render(self._tokenizer, messages, generation_prompt, list(conversation.tools) or None)
         except Exception as error:  # A template can raise anything, and many do when roles do not alternate.
             raise BadInput(
-                f"{record.place}: the chat template fails with: {gist(error)}. "
-                "Mend the record, or give another --chat-template."
+                f"{conversation.place}: the chat template fails with: {gist(error)}. "
+                f"Mend the record, or give another template, such as --chat-template {self.fitting}."
             ) from None
 
-    def _find_end_of_turn(self) -> int | None:
-        """The first added token that the template puts after an answer."""
-        messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "ANSWER"}]
-        try:
-            _, answer, ending = render(self._tokenizer, messages, False).rpartition("ANSWER")
-        except Exception as error:
-            raise BadInput(
-                f"the chat template fails on one question and its answer: {gist(error)}. Give another --chat-template."
-            ) from None
-        if not answer:
-            raise BadInput("the chat template does not print the messages. Give --chat-template a Jinja template.")
-        added = self._vocabulary.backend.get_added_tokens_decoder()
-        ids = self._vocabulary.backend.encode(ending).ids
-        token: int | None = next((token for token in ids if token in added and added[token].content.strip()), None)
-        if token is None:
-            say(
-                f"warning: the chat template ends a turn with {ending!r}, which is no special token of "
-                f"{self._vocabulary.name}, so generation will not stop there. --chat-template plain uses one."
-            )
-        return token
-
-    def _prompt_and_answer(self, record: Record, messages: list[Message]) -> tuple[str, str]:
-        """The last of the messages is the answer."""
-        prompt = self._render(record, messages[:-1], True)
-        if (through := self._render(record, messages, False)).startswith(prompt):
-            return prompt, through[len(prompt) :]
+    def prompt_and_answer(self, conversation: Conversation) -> tuple[str, str]:
+        """The text that the model would be given before the last turn, and the text that it should then write."""
+        if parts := self._divide(conversation):
+            return parts
         # Mistral's template prints the system text only while a user's turn is the last. The model will see it in a
         # chat, so the prompt keeps it, and the answer's text comes from the conversation without it.
-        rest = [message for message in messages if message["role"] != "system"]
-        if len(rest) > 1:
-            bare_prompt, through = self._render(record, rest[:-1], True), self._render(record, rest, False)
-            if through.startswith(bare_prompt):
-                return prompt, through[len(bare_prompt) :]
+        rest = [turn for turn in conversation.turns if turn.role != "system"]
+        if len(rest) > 1 and (parts := self._divide(conversation.with_turns(rest))):
+            return self.render(conversation.with_turns(conversation.turns[:-1]), True), parts[1]
         raise BadInput(
-            f"{record.place}: the chat template's text for message {len(messages)} does not continue its generation "
-            "prompt, so the assistant's part cannot be told. Give another --chat-template, such as chatml or plain."
+            f"{conversation.place}: the chat template's text for {conversation.turns[-1].place} does not continue its "
+            f"generation prompt, so the assistant's part cannot be told. Use --chat-template {self.fitting}."
         )
 
-    def examples(self, record: Record) -> list[Example]:
-        """One, unless the template rewrites earlier turns, as Qwen3's does. Such an answer gets its own example."""
-        messages = conversations.messages_of(record)
-        # A greeting that opens the conversation answers nothing. A weight of 0 is OpenAI's way to leave an answer out.
-        answers = [i for i, m in enumerate(messages) if i > 0 and m["role"] == "assistant" and m.get("weight") != 0]
-        ends_unanswered = answers and answers[-1] < len(messages) - 1
-        examples = [Example(self._render(record, messages, False), [])] if ends_unanswered else []
-        for i in reversed(answers):
-            prompt, answer = self._prompt_and_answer(record, messages[: i + 1])
-            if not examples or not examples[-1].text.startswith(prompt + answer):
-                examples.append(Example(prompt + answer, []))
-            examples[-1].answers.append((len(prompt), len(prompt) + len(answer)))
-        return [example for example in reversed(examples) if example.answers]
+    def _divide(self, conversation: Conversation) -> tuple[str, str] | None:
+        *before, last = conversation.turns
+        prompt, through = self.render(conversation.with_turns(before), True), self.render(conversation)
+        if self._keeps_think_tags or self._takes_reasoning or prompt.rstrip().endswith(END_THINK):
+            return (prompt, through[len(prompt) :]) if through.startswith(prompt) else None
 
-    def encode(self, example: Example) -> Tokens:
-        """A token counts if any of its characters do, for a token can join the end of a prompt to an answer."""
-        encoding = self._vocabulary.backend.encode(example.text)
-        tokens = np.array(encoding.ids, np.uint32)
-        begins, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        for begin, end in example.answers:
-            tokens[(ends > begin) & (begins < end)] |= COUNTED
-        tokens[:1] &= ~COUNTED  # Nothing predicts the first token.
-        return tokens
+        # DeepSeek-R1's template strips the reasoning from every answer, even from the last, though the model writes it.
+        # So we put it back. One version's generation prompt opens the reasoning, and the answer must then close it.
+        is_opened = prompt.rstrip().endswith(THINK)
+        start = prompt.rstrip().removesuffix(THINK) if is_opened else prompt
+        if not through.startswith(start):
+            return None
+        thinking = f"{last.reasoning}\n{END_THINK}\n\n" if is_opened or last.reasoning else ""
+        if thinking and not is_opened:
+            thinking = f"{THINK}\n{thinking}"
+        return prompt, thinking + through[len(start) :]
 
     def save(self, folder: Path) -> None:
-        """The trainer's export takes these two files from here, so the model chats as it was trained to."""
-        if self._is_given:
+        """The trainer's export takes these files from here, so the model chats and stops as it was trained to."""
+        if self._tokenizer.chat_template != self._models_own:
             (folder / "chat_template.jinja").write_text(self._tokenizer.chat_template, "utf-8")
-        config = self._vocabulary.config
-        settings = hub.settings_in(folder, "generation_config.json") or {
-            key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if config.get(key) is not None
-        }
-        stops = settings.get("eos_token_id")
-        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-        if self._end_of_turn is not None and self._end_of_turn not in stops:
-            settings["eos_token_id"] = [self._end_of_turn, *stops]
-            settings.pop("_from_model_config", None)  # It would let config.json's token win again.
-            (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        stopping.save_stop(self.vocabulary, self.end_of_turn, folder)

@@ -4,13 +4,20 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hub
 import tokenizers
 import xxhash
 from command import BadInput, gist, libraries, pip_install
 from documents import END_OF_TEXT
+
+
+class Frame(NamedTuple):
+    """The tokens that go before each document, and the one, if any, that goes after it."""
+
+    begin: list[int]
+    end: list[int]
 
 
 def import_transformers() -> Any:
@@ -26,21 +33,26 @@ def import_transformers() -> Any:
     return transformers
 
 
-def _load(name: str, folder: Path, for_chat: bool) -> Any:
+def _names_class(folder: Path) -> bool:
+    """Whether AutoTokenizer can tell from the folder which class of tokenizer to use."""
+    settings = hub.settings_in(folder, "tokenizer_config.json") | hub.settings_in(folder, "config.json")
+    return bool(settings.get("tokenizer_class") or settings.get("model_type"))
+
+
+def _load(name: str, folder: Path) -> Any:
     if not tokenizers.__version__.startswith("0."):
         raise BadInput(f"tokenizers {tokenizers.__version__} has another interface. Run: {pip_install('tokenizers<1')}")
     present = {path.name for path in folder.iterdir()}
     if not present & {"tokenizer.json", "tokenizer.model"} and not present >= {"vocab.json", "merges.txt"}:
+        hub.refuse_adapter(name, folder)
         raise BadInput(
             f"--tokenizer {name} has neither a tokenizer.json, nor a tokenizer.model, "
             "nor a vocab.json and a merges.txt."
         )
     transformers = import_transformers()
-    # AutoTokenizer may replace some of tokenizer.json's rules with those of the tokenizer's class. A conversation
-    # gets the tokens that it will get in a chat through transformers. Documents follow the file, as pretraining did.
-    settings = hub.settings_in(folder, "tokenizer_config.json") | hub.settings_in(folder, "config.json")
-    names_class = settings.get("tokenizer_class") or settings.get("model_type")
-    if names_class and (for_chat or "tokenizer.json" not in present):
+    # AutoTokenizer may replace some of tokenizer.json's rules with those of the tokenizer's class. The trained model
+    # will get its tokens in that way, so it is trained on the same.
+    if _names_class(folder):
         kind = transformers.AutoTokenizer
     elif "tokenizer.json" in present:
         kind = transformers.PreTrainedTokenizerFast
@@ -55,9 +67,9 @@ def _load(name: str, folder: Path, for_chat: bool) -> Any:
 class Vocabulary:
     def __init__(self, name: str, for_chat: bool = False) -> None:
         self.name = name
-        self.folder = hub.folder_with(name, ("config.json", *hub.TOKENIZER_FILES))
+        self.folder = hub.folder_with(name, ("config.json", hub.ADAPTER_CONFIG, *hub.TOKENIZER_FILES))
         self.config = hub.settings_in(self.folder, "config.json")  # The model's, if the folder holds one.
-        self.tokenizer = _load(name, self.folder, for_chat)
+        self.tokenizer = _load(name, self.folder)
 
         # The backend is the part that turns text into ids. A saved one remembers the truncation and padding of its last
         # use, and its post-processor would trim spaces off the tokens' character offsets.
@@ -72,21 +84,41 @@ class Vocabulary:
         self.size: int = max(self.backend.get_vocab().values()) + 1
         self._is_byte_level = rules["model"]["type"] == "BPE" and "ByteLevel" in json.dumps(rules["pre_tokenizer"])
 
-    def separator(self) -> int:
-        """The token that precedes each document."""
-        choices = (
-            self.backend.token_to_id(END_OF_TEXT),  # GPT-2, SmolLM2 and Qwen.
-            self.tokenizer.bos_token_id,  # Llama and Mistral.
-            *self.tokenizer.encode("")[:1],  # Whatever the tokenizer itself adds to a text.
-            self.tokenizer.eos_token_id,
-            self.config.get("bos_token_id"),
-            self.config.get("eos_token_id"),
-        )
-        for token in choices:
+        # These are the tokens that the model stops on. As in transformers, its generation settings win over its config.
+        generation = hub.settings_in(self.folder, "generation_config.json")
+        stops = hub.token_ids(generation.get("eos_token_id")) or hub.token_ids(self.config.get("eos_token_id"))
+        self.stops = [token for token in stops if 0 <= token < self.size]
+
+    def context(self) -> int | None:
+        """The longest sequence that the model can be trained on, if its config says."""
+        keys = ["max_position_embeddings", "n_positions"]
+        if self.config.get("model_type") == "mistral" or self.config.get("use_sliding_window"):
+            keys.append("sliding_window")
+        return min((size for key in keys if isinstance(size := self.config.get(key), int) and size > 0), default=None)
+
+    def end_of_document(self) -> int | None:
+        """A chat model may stop on several tokens. Of those, the one that ended documents in pretraining is best."""
+        usual = [self.backend.token_to_id(spelling) for spelling in (END_OF_TEXT, "<|end_of_text|>")]
+        named = self.tokenizer.eos_token_id
+        choices = [token for token in (*usual, named) if token in self.stops] + self.stops + [named, *usual]
+        return next((token for token in choices if token is not None), None)
+
+    def frame(self, as_in_llmc: bool) -> Frame:
+        """A document begins as the tokenizer begins a text, and ends with the token that the model stops on.
+
+        GPT-2 and llm.c have one separator instead, which goes before each document and so ends the one before it.
+        """
+        marked, bare = self.tokenizer.encode("a"), self.tokenizer.encode("a", add_special_tokens=False)
+        begin = marked[: marked.index(bare[0])] if bare else []
+        end, end_of_text = self.end_of_document(), self.backend.token_to_id(END_OF_TEXT)
+        is_gpt2 = self.config.get("model_type", "gpt2") == "gpt2" and end == end_of_text and not begin
+        if end is not None and not is_gpt2 and not as_in_llmc:
+            return Frame(begin, [end])
+        for token in (end_of_text, self.tokenizer.bos_token_id, *begin, end, self.config.get("bos_token_id")):
             if isinstance(token, int) and 0 <= token < self.size:
-                return token
+                return Frame([token], [])
         raise BadInput(
-            f'--tokenizer {self.name} has no token to put between documents. Name one as "bos_token" in its '
+            f'--tokenizer {self.name} has no token to end a document with. Name one as "eos_token" in its '
             "tokenizer_config.json. A model that was trained on bytes takes the text itself as --train-data."
         )
 
@@ -104,3 +136,9 @@ class Vocabulary:
         if self._is_byte_level:
             self.backend.model.save(str(folder))  # vocab.json and merges.txt, which the source may lack.
         hub.copy_tokenizer(self.folder, folder)
+        settings = hub.settings_in(folder, "tokenizer_config.json")
+        if not settings.get("tokenizer_class"):
+            # Otherwise AutoTokenizer would choose a class, with rules of its own, by the type of the exported model.
+            is_generic = type(self.tokenizer) is import_transformers().PreTrainedTokenizerFast
+            kind = "PreTrainedTokenizerFast" if is_generic else type(self.tokenizer).__name__
+            hub.write_settings(folder, "tokenizer_config.json", settings | {"tokenizer_class": kind})

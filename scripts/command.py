@@ -1,14 +1,11 @@
-"""What the Python commands have in common: how they fail, and how they put their results in place."""
+"""What the Python commands have in common: how they speak, and how they fail."""
 
-import fcntl
 import io
-import os
 import shlex
-import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,8 +14,13 @@ class BadInput(Exception):
     """Something that the user can put right. The message names it and says what to do."""
 
 
+def printable(text: str) -> str:
+    """Control characters in the user's data or file names must not reach the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
 def say(message: str) -> None:
-    print(f"{Path(sys.argv[0]).name}: {message}", file=sys.stderr)
+    print(f"{Path(sys.argv[0]).name}: {printable(message)}", file=sys.stderr)
 
 
 def fail(message: str, status: int = 2) -> NoReturn:
@@ -58,57 +60,3 @@ def run(main: Callable[[], None]) -> None:
         fail(f"{error.filename}: {error.strerror}." if error.filename else f"{gist(error)}.")
     except KeyboardInterrupt:
         fail("interrupted.", 130)
-
-
-@contextmanager
-def staged(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """Yields an empty hidden folder. On success its files move into `folder`, and those named by `replaces` go.
-
-    On failure `folder` stays as it was. Other files in it are never touched.
-    """
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"{folder} is a file. Name a folder to write to.")
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    stage = folder / ".unfinished"
-    with _locked(folder):
-        shutil.rmtree(stage, ignore_errors=True)  # Left by a run that was killed.
-        stage.mkdir()
-        try:
-            yield stage
-            _move_in(stage, folder, replaces)
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-            if is_new and not any(folder.iterdir()):
-                folder.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # Some network file systems have no locks.
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise BadInput(f"another command is writing to {folder}. Wait, or name another folder.") from None
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _move_in(stage: Path, folder: Path, replaces: Iterable[str]) -> None:
-    files = sorted(stage.iterdir())
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    # A stop between two renames would leave part of a result.
-    handlers = {stop: signal.signal(stop, signal.SIG_IGN) for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    try:
-        for name in replaces:
-            (folder / name).unlink(missing_ok=True)
-        for path in files:
-            path.replace(folder / path.name)
-    finally:
-        for stop, handler in handlers.items():
-            signal.signal(stop, handler)

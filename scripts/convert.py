@@ -18,6 +18,7 @@ from pathlib import Path
 
 import command
 from command import BadInput
+from staging import staged
 
 with command.libraries():
     import hub
@@ -75,7 +76,7 @@ def find_tokenizer(source: str, chosen: str | None, vocab: int | None) -> Path |
 def write_folder(model: Model | LlamaModel, folder: Path, source: str, chosen_tokenizer: str | None) -> None:
     vocab = model.sizes.vocab if isinstance(model, Model) else model.config.get("vocab_size")
     tokenizer = find_tokenizer(source, chosen_tokenizer, vocab)
-    with command.staged(folder, replaces=MODEL_FILES) as stage:
+    with staged(folder, replaces=MODEL_FILES) as stage:
         if isinstance(model, Model):
             hugging_face_model.write_model(model, stage)
         else:
@@ -91,7 +92,7 @@ def write_folder(model: Model | LlamaModel, folder: Path, source: str, chosen_to
 
 
 def write_llmc(model: Model, path: Path, precision: str) -> None:
-    with command.staged(path.parent) as stage:
+    with staged(path.parent) as stage:
         llmc_model.write_model(model, stage / path.name, precision)
     print(f"Wrote {path}: {model.sizes}. It is for llm.c built with PRECISION={precision.upper()}.")
 

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from prepared import PREPARE, read_all
+from prepared import PREPARE, Chat, read_all
 
 ROOT = Path(__file__).resolve().parents[2]
 TRAIN_GPT = Path(shutil.which(os.environ.get("TRAIN_GPT") or ROOT / "train_gpt") or ROOT / "train_gpt").resolve()
@@ -165,11 +165,14 @@ def flags(tokenizer_folder):
 
 @pytest.fixture
 def prepare(commands, tmp_path, flags):
-    """Writes the input file, and returns every token made from it. Its `errors` is then the standard error."""
+    """Writes the input file, and returns every token made from it. Its `errors` is then the standard error.
 
-    def run(data, *words, name="input"):
+    Nothing is held out unless `split` is set, so the tokens are in the input's order.
+    """
+
+    def run(data, *words, name="input", split=False):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        run.errors = commands.finish(PREPARE, name, *flags, *words)[1]
+        run.errors = commands.finish(PREPARE, name, *flags, *(() if split else ("--val-tokens", 0)), *words)[1]
         return read_all(tmp_path / "out")
 
     return run
@@ -195,6 +198,11 @@ def chat_folder(tmp_path, tokenizer_folder):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "chat_template": CHATML}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+@pytest.fixture
+def run(commands, chat_folder):
+    return Chat(commands, chat_folder)
 
 
 @pytest.fixture

@@ -3,10 +3,12 @@
 import io
 import json
 import struct
+from itertools import groupby
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+from tokenizers import Tokenizer
 
 PREPARE = "data/prepare.py"
 
@@ -56,3 +58,56 @@ def parquet(**columns):
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), buffer, row_group_size=100)
     return buffer.getvalue()
+
+
+def chat(*texts, system=None):
+    """The user and the assistant take turns."""
+    turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+    return {"messages": [{"role": "system", "content": system}, *turns] if system else turns}
+
+
+def asked(question):
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def turn(question, answer):
+    return f"{asked(question)}«{answer}<|im_end|>\n»"
+
+
+class Chat:
+    """Runs prepare.py with the chat tokenizer. Rows come back as text, with « and » around what counts."""
+
+    def __init__(self, commands, folder):
+        self.commands, self.folder, self.out = commands, folder, commands.folder / "out"
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def words(self, records, name):
+        data = records if isinstance(records, str | bytes) else json_lines(records)
+        (self.commands.folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return PREPARE, name, "--tokenizer", self.folder, "--out", "out"
+
+    def rows(self, records, *words, name="chat.jsonl"):
+        self.output, self.errors = self.commands.finish(*self.words(records, name), *words)
+        return self.split("train")
+
+    def refusal(self, records, *words):
+        return self.commands.refusal(*self.words(records, "chat.jsonl"), *words)
+
+    def split(self, split):
+        return [self.text_of(row) for row in read_rows(self.out, split)]
+
+    def text_of(self, row):
+        while row[-1] == (0, False):
+            row = row[:-1]
+        text = ""
+        for counts, stretch in groupby(row, lambda entry: entry[1]):
+            part = self.tokenizer.decode([token for token, _ in stretch], skip_special_tokens=False)
+            text += f"«{part}»" if counts else part
+        return text
+
+    def use_template(self, template):
+        edit_json(self.folder / "tokenizer_config.json", chat_template=template)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))

@@ -74,7 +74,7 @@ def test_text_in_another_field_for_a_llama(finetune, tmp_path, chat_folder, toke
     write_config(chat_folder, max_position_embeddings=64)
     (tmp_path / "notes.jsonl").write_text(json_lines([{"my body": "the king and the queen"}] * 2000))
     asked = finetune("chat", "notes.jsonl", "--field", "my body")
-    assert read_all(tmp_path / "run" / "tokens") == tokens_of("the king and the queen") * 2000
+    assert read_all(tmp_path / "run" / "tokens") == [*tokens_of("the king and the queen")[1:], 0] * 2000
     assert (asked["--seq-len"], asked["--micro-batch"], asked["--val-every"]) == ("64", "2", "25")
     assert "--field" not in asked
 

@@ -134,7 +134,7 @@ def test_memory_does_not_grow_with_one_long_line(tmp_path, flags):
 
     def peak(megabytes):
         (tmp_path / "input").write_text("the king and the queen, " * (megabytes * 10**6 // 24))
-        words = [sys.executable, "-c", measure, sys.executable, SCRIPT, "input", *flags, "--val-tokens", "0"]
+        words = [sys.executable, "-c", measure, sys.executable, SCRIPT, "input", *flags]
         environment = os.environ | {"RAYON_NUM_THREADS": "2"}
         return int(subprocess.check_output(words, cwd=tmp_path, env=environment).split()[-1])
 
@@ -151,13 +151,12 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, flags):
         assert b"0%|" in shown.read(4096)
 
 
-def test_a_glob_is_read_in_order_and_the_printed_flags_train(commands, tmp_path, flags, tokens_of):
+def test_a_glob_is_read_and_the_printed_flags_train(commands, tmp_path, flags, tokens_of):
     for name, text in {"b.txt": "second " * 400, "a.txt": TEXT, "c.md": "not matched"}.items():
         (tmp_path / name).write_text(text)
     output = commands.output(PREPARE, "*.txt", *flags, "--out", "my [out]", "--shard-tokens", 1000)
     folder, expected = tmp_path / "my [out]", tokens_of(TEXT, "second " * 400)
-    assert read_split(folder, "val") == expected[: len(expected) // 10]
-    assert read_split(folder, "train") == expected[len(expected) // 10 :]
+    assert sorted(read_all(folder)) == sorted(expected)
     assert len(read_shard(folder / "train_000001.bin")) == 1000
 
     printed = shlex.split(output.splitlines()[-1].removeprefix("Give train_gpt:"))
@@ -181,7 +180,9 @@ def test_either_form_of_tokenizer(prepare, tmp_path, tokenizer_folder, tokens_of
 def test_the_tinyshakespeare_preset_splits_as_llmc_does(prepare, tmp_path, tokens_of, sample_file):
     text = sample_file.read_text() * 3 + "\n\n\nodd\n\n\n\nend"
     *paragraphs, last = text.split("\n\n")
-    assert prepare(text, "--preset", "tinyshakespeare") == tokens_of(*(part + "\n\n" for part in paragraphs), last)
+    assert prepare(text, "--preset", "tinyshakespeare", split=True) == tokens_of(
+        *(part + "\n\n" for part in paragraphs), last
+    )
     assert len(read_shard(tmp_path / "out" / "tiny_shakespeare_val.bin")) == 32768
     assert read_shard(tmp_path / "out" / "tiny_shakespeare_train.bin") == read_split(tmp_path / "out", "train")
 
@@ -189,10 +190,10 @@ def test_the_tinyshakespeare_preset_splits_as_llmc_does(prepare, tmp_path, token
 @pytest.mark.parametrize(("preset", "prefix"), [("fineweb", "fineweb"), ("fineweb-edu", "edu_fineweb")])
 def test_the_fineweb_presets_validate_on_the_first_shard(prepare, tmp_path, tokens_of, preset, prefix):
     expected = tokens_of(*RECORDS)
-    assert prepare(parquet(text=RECORDS), "--preset", preset, "--shard-tokens", 2000) == expected
+    assert prepare(parquet(text=RECORDS), "--preset", preset, "--shard-tokens", 2000, split=True) == expected
     assert read_shard(tmp_path / "out" / f"{prefix}_val_000000.bin") == expected[:2000]
     assert read_shard(tmp_path / "out" / f"{prefix}_train_000001.bin") == expected[2000:4000]
-    assert prepare(parquet(text=RECORDS), "--preset", preset) == expected
+    assert prepare(parquet(text=RECORDS), "--preset", preset, split=True) == expected
     assert read_split(tmp_path / "out", "val") == expected[: len(expected) // 10]
 
 
@@ -201,11 +202,11 @@ def test_a_hugging_face_data_set(commands, tmp_path, flags, tokens_of):
 
     (tmp_path / "repository").mkdir()
     (tmp_path / "repository" / "train.parquet").write_bytes(parquet(text=RECORDS))
-    commands.output(PREPARE, "--dataset", "repository", *flags)
+    commands.output(PREPARE, "--dataset", "repository", "--val-tokens", 0, *flags)
     assert read_all(tmp_path / "out") == tokens_of(*RECORDS)
 
     datasets.DatasetDict(test=datasets.Dataset.from_dict({"text": RECORDS[:9]})).save_to_disk(tmp_path / "saved")
-    commands.output(PREPARE, "--dataset", "saved", "--split", "test", *flags)
+    commands.output(PREPARE, "--dataset", "saved", "--split", "test", "--val-tokens", 0, *flags)
     assert read_all(tmp_path / "out") == tokens_of(*RECORDS[:9])
     assert "no/such could not be read" in commands.refusal(PREPARE, "--dataset", "no/such", *flags)
 
@@ -250,7 +251,8 @@ def test_a_bad_file_is_named_and_leaves_nothing(commands, tmp_path, flags, name)
     [
         ("", "there is nothing to read"),
         ("missing*", "missing* matches no file"),
-        (".", "is a folder"),
+        ("input --val-data input", "leaves nothing to train on"),
+        ("input --val-data input --val-tokens 5", "Leave out --val-tokens"),
         ("input --dataset a/b", "not both"),
         ("input --split test", "go with a Hugging Face data set"),
         ("input --val-tokens 1000000", "leaves none"),

@@ -1,67 +1,10 @@
 """data/prepare.py on conversations: a row holds the template's text, and only the assistant's part counts."""
 
 import json
-from itertools import groupby
 
 import pytest
-from prepared import PREPARE, json_lines, parquet, read_all, read_rows
-from tokenizers import Tokenizer
-
-
-def chat(*texts, system=None):
-    """The user and the assistant take turns."""
-    turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
-    return {"messages": [{"role": "system", "content": system}, *turns] if system else turns}
-
-
-def asked(question):
-    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-
-
-def turn(question, answer):
-    return f"{asked(question)}«{answer}<|im_end|>\n»"
-
-
-class Chat:
-    """Runs prepare.py with the chat tokenizer. Rows come back as text, with « and » around what counts."""
-
-    def __init__(self, commands, folder):
-        self.commands, self.folder, self.out = commands, folder, commands.folder / "out"
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-    def words(self, records, name):
-        data = records if isinstance(records, str | bytes) else json_lines(records)
-        (self.commands.folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return PREPARE, name, "--tokenizer", self.folder, "--out", "out"
-
-    def rows(self, records, *words, name="chat.jsonl"):
-        self.output, self.errors = self.commands.finish(*self.words(records, name), *words)
-        return self.split("train")
-
-    def refusal(self, records, *words):
-        return self.commands.refusal(*self.words(records, "chat.jsonl"), *words)
-
-    def split(self, split):
-        return [self.text_of(row) for row in read_rows(self.out, split)]
-
-    def text_of(self, row):
-        while row[-1] == (0, False):
-            row = row[:-1]
-        text = ""
-        for counts, stretch in groupby(row, lambda entry: entry[1]):
-            part = self.tokenizer.decode([token for token, _ in stretch], skip_special_tokens=False)
-            text += f"«{part}»" if counts else part
-        return text
-
-    def use_template(self, template):
-        settings = json.loads((self.folder / "tokenizer_config.json").read_text())
-        (self.folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
-
-
-@pytest.fixture
-def run(commands, chat_folder):
-    return Chat(commands, chat_folder)
-
+from conftest import CHATML
+from prepared import asked, chat, edit_json, parquet, read_all, read_rows, turn
 
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
 MESSAGES = chat("Add\n\n1, 2", "3 🙂", system="Be brief.")["messages"]
@@ -164,26 +107,21 @@ def test_a_model_without_a_template_is_given_one(run, tmp_path, chat_folder):
     for choice in ("chatml", "mine.jinja", "lender"):
         assert run.rows([chat("a", "b")], "--chat-template", choice) == [turn("a", "b")]
         assert json.loads((run.out / "generation_config.json").read_text()) == {"eos_token_id": [501, 0], "top_k": 5}
-    assert (run.out / "chat_template.jinja").read_text() == template
+        assert choice == "chatml" or (run.out / "chat_template.jinja").read_text() == template
 
     assert run.rows([chat("a", "b")], "--chat-template", "plain") == ["User: a\n\nAssistant:« b<|endoftext|>»"]
     assert (run.out / "generation_config.json").read_bytes() == (chat_folder / "generation_config.json").read_bytes()
 
 
-def test_an_end_of_turn_that_is_no_token_earns_a_warning(run, tokenizer_folder):
-    assert "Add --chat-template plain" in run.refusal([chat("a", "b")], "--tokenizer", tokenizer_folder)
-    run.rows([chat("a", "b")], "--tokenizer", tokenizer_folder, "--chat-template", "chatml")
-    assert "generation will not stop there" in run.errors
-
-
 def test_the_report_counts_what_was_cut_and_dropped(run):
-    records = [chat("a", "b\x1b"), chat("a", "~" * 99), chat("~" * 99, "b"), chat("a"), {"messages": None}]
-    room = 41 - len(run.tokenizer.encode(asked("a")).ids)
-    assert run.rows(records, "--seq-len", 40) == [turn("a", "b\x1b"), f"{asked('a')}«{'~' * room}»"]
+    long = "~" * 99
+    records = [chat("a", "b\x1b"), chat("a", "c", "d", long), chat("a", long), chat("a"), {"messages": None}]
+    assert run.rows(records, "--seq-len", 40) == [turn("a", "b\x1b"), turn("a", "c")]
     assert "records: 5 read, 1 cut, 3 dropped" in run.output
     assert "2 have no answer, and 1 have none within 40 tokens. The first is chat.jsonl, line 3." in run.output
-    counted, tokens = 4 + room, 41 - room + 4 + 41
-    assert f"counted: {counted} of {tokens} tokens ({counted / tokens:.1%})" in run.output
+    assert "whole answers that fit in 40 tokens. The first is chat.jsonl, line 2." in run.output
+    tokens = 2 * len(run.tokenizer.encode(asked("a")).ids) + 7
+    assert f"counted: 7 of {tokens} tokens ({7 / tokens:.1%})" in run.output
     assert asked("a") + "[[b\\x1b<|im_end|>\n]]" in run.output
 
     run.rows(records, "--seq-len", run.output.split("--seq-len ")[1].split()[0])
@@ -196,26 +134,49 @@ def test_the_example_is_shown_in_any_locale(run):
     assert "[[caf\\xe9<|im_end|>" in run.output
 
 
-def test_the_default_length_fits_the_file_and_the_model(run, chat_folder):
-    records = [chat("a", "b"), chat("a", "~" * 99)]
-    assert run.rows(records)[1] == turn("a", "~" * 99)
-    assert 0 <= len(read_rows(run.out, "train")[1]) - len(run.tokenizer.encode(asked("a")).ids) - 101 < 8
-    (chat_folder / "config.json").write_text('{"model_type": "llama", "max_position_embeddings": 50}')
-    run.rows(records)
-    assert len(read_rows(run.out, "train")[1]) == 51
+@pytest.mark.parametrize("words", [(), ("--pack",)])
+def test_a_long_conversation_is_whole_up_to_the_context(run, chat_folder, words):
+    records = [chat("a", "~" * 3000), chat("a", "b", "c", "~" * 3000)]
+    edit_json(chat_folder / "config.json", model_type="llama", max_position_embeddings=8192)
+    assert run.rows(records, *words) == [turn("a", "~" * 3000), turn("a", "b") + turn("c", "~" * 3000)]
+    longest = read_rows(run.out, "train")[1]
+    assert (len(longest) % 8, longest[-8][1]) == (1, True)
+
+    for limit in ({"max_position_embeddings": 2500}, {"model_type": "mistral", "sliding_window": 2400}):
+        edit_json(chat_folder / "config.json", **limit)
+        assert run.rows(records, *words) == [turn("a", "b")]
+        assert "2 read, 1 cut, 1 dropped" in run.output
+    assert "fit in 2,400 tokens" in run.output
 
 
-def test_the_first_tenth_validates(run):
-    records, rows = (
-        [chat("a", letter) for letter in "bcdefghijklmnopqrstu"],
-        [turn("a", c) for c in "bcdefghijklmnopqrstu"],
-    )
-    assert (run.rows(records), run.split("val")) == (rows[2:], rows[:2])
-    length = len(run.tokenizer.encode(asked("a")).ids) + 3
-    assert (run.rows(records, "--val-tokens", 3 * length), run.split("val")) == (rows[3:], rows[:3])
-    assert run.rows(records, "--val-tokens", 0, "--seq-len", 49, "--shard-tokens", 420) == rows
-    assert sorted(path.name for path in run.out.glob("*.bin")) == [f"train_00000{number}.bin" for number in range(3)]
-    assert "leaves none of the 20 conversations" in run.refusal(records, "--val-tokens", 9999)
+def test_examples_for_each_answer_are_cut_at_a_whole_turn_too(run):
+    run.use_template(CHATML.replace("m.content", "('!' if loop.last and m.role == 'assistant' else '') + m.content"))
+    rows = run.rows([chat(*"ab" * 30)], "--seq-len", 50)
+    assert rows == [turn("a", "!b"), asked("a") + "b<|im_end|>\n" + turn("a", "!b")]
+    assert len(run.rows([chat(*"ab" * 30)], "--seq-len", run.output.split("--seq-len ")[1].split()[0])) == 30
+
+
+def test_many_turns_are_not_rendered_once_for_each_answer(run):
+    """Only excerpts may be rendered with the generation prompt, which is what keeps the time linear."""
+    run.use_template("{{ raise_exception('quadratic') if add_generation_prompt and messages | length > 5 }}" + CHATML)
+    texts = [f"text {number}" for number in range(1000)]
+    record = chat(*texts, system="Be brief.")
+    record["messages"][4]["weight"] = 0
+    turns = [turn(question, answer) for question, answer in zip(texts[::2], texts[1::2], strict=True)]
+    turns[1] = turns[1].replace("«", "").replace("»", "")
+    assert run.rows([record]) == [SYSTEM + "".join(turns)]
+
+
+def test_a_template_that_numbers_its_turns_gets_the_right_answers(run):
+    run.use_template("{% for m in messages %}{{ loop.index }}{{ m.content + eos_token }}{% endfor %}")
+    expected = "".join(f"{i}a<|endoftext|>«{i + 1}b<|endoftext|>»" for i in range(1, 24, 2))
+    assert run.rows([chat(*"ab" * 12)]) == [expected]
+
+
+def test_a_conversation_past_the_limit_is_refused_by_its_line(run):
+    refusal = run.refusal([chat("a", "b"), chat("a", "é" * 2_500_000)])
+    assert "chat.jsonl, line 2 is a conversation of 5,000,0" in refusal
+    assert "the limit is 5,000,000" in refusal
 
 
 def test_packing_fills_rows_with_whole_conversations(run):
@@ -244,6 +205,9 @@ def test_records_with_a_text_are_documents_unless_asked(run, commands, tokens_of
             {"messages": [{"role": "narrator", "content": "a"}]},
             'line 2: message 1 of "messages" has the role "narrator"',
         ),
+        (chat("a", [{"type": "image_url"}]), 'line 2: message 2 of "messages": its content has a part of type "image'),
+        ({"prompt": "a", "completion": "b", "label": 0}, 'line 2 has "label": 0, which may mark a bad answer'),
+        ({"chosen": "Human: a Assistant: b", "rejected": "c"}, 'line 2 has "chosen", but no question'),
         (chat("a", None), 'line 2: message 2 of "messages": its content is missing or null'),
         ({"prompt": "a", "completion": 4}, 'line 2: "completion" is of type int'),
         (chat("a", "b", system="S"), "line 2: the chat template fails with: No system role"),
@@ -260,7 +224,7 @@ def test_a_bad_record_is_named_by_its_line(run, record, message):
 
 def test_nothing_to_learn_from(run):
     assert "has an assistant's answer" in run.refusal([chat("a")])
-    assert "no answer starts within 4 tokens" in run.refusal([chat("a", "b")], "--seq-len", 4)
+    assert "no answer in chat.jsonl ends within 4 tokens" in run.refusal([chat("a", "b")], "--seq-len", 4)
     assert "missing.jinja does not exist" in run.refusal([chat("a", "b")], "--chat-template", "missing.jinja")
     run.use_template("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}{{ '?' if add_generation_prompt }}")
     assert "does not continue its generation prompt" in run.refusal([chat("a", "b")])

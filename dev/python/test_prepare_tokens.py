@@ -50,7 +50,7 @@ def like_llama_3(tokenizer):
 
 
 @pytest.mark.parametrize("style", [like_llama_2, like_llama_3])
-def test_a_llama_tokenizer_starts_documents_with_its_own_token(prepare, tmp_path, sample_file, style):
+def test_a_llama_tokenizer_begins_and_ends_each_document(prepare, tmp_path, sample_file, style):
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
     style(tokenizer)
     long_texts = [sample_file.read_text(), "Stop.\n" * 9000]
@@ -60,9 +60,9 @@ def test_a_llama_tokenizer_starts_documents_with_its_own_token(prepare, tmp_path
     saved(tokenizer, tmp_path / "own", bos_token="<s>", eos_token="</s>")
 
     records = json_lines({"text": text} for text in [*long_texts, "<s>a</s>"])
-    expected = [token for text in [*long_texts, "a</s>"] for token in tokenizer.encode(text).ids]
+    expected = [token for text in [*long_texts, "a"] for token in [*tokenizer.encode(text).ids, 2]]
     assert prepare(records, "--tokenizer", "own") == expected
-    assert expected.count(1) == 3
+    assert expected.count(1) == expected.count(2) == 3
     assert (tmp_path / "out" / "vocab.json").exists() == (style is like_llama_3)
 
 
@@ -74,7 +74,8 @@ def test_a_sentencepiece_model_alone(prepare, tmp_path, sample_file):
         input=sample_file, model_prefix=tmp_path / "own" / "tokenizer", vocab_size=300, model_type="bpe", minloglevel=2
     )
     pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "own" / "tokenizer.model"))
-    assert prepare("the king and the queen", "--tokenizer", "own") == [1, *pieces.encode("the king and the queen")]
+    (tmp_path / "own" / "tokenizer_config.json").write_text('{"add_bos_token": true}')
+    assert prepare("the king and the queen", "--tokenizer", "own") == [1, *pieces.encode("the king and the queen"), 2]
     assert "tokenizer.model" in contents(tmp_path / "out")
 
 
@@ -83,14 +84,14 @@ def test_files_are_as_wide_as_the_vocabulary_needs(prepare, tmp_path, size, layo
     tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(size)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     saved(tokenizer, tmp_path / "own", eos_token="w9")
-    assert prepare(f"w5 w{size - 1}", "--tokenizer", "own") == [9, 5, size - 1]
+    assert prepare(f"w5 w{size - 1}", "--tokenizer", "own") == [5, size - 1, 9]
     assert header_of(tmp_path / "out" / "train_000000.bin")[:2] == layout
 
 
 def test_a_tokenizer_without_a_separator_is_refused(commands, tmp_path):
     saved(Tokenizer(models.WordLevel({"a": 0}, "a")), tmp_path / "own")
     (tmp_path / "input").write_text("a")
-    assert '"bos_token"' in commands.refusal(PREPARE, "input", "--tokenizer", "own", "--out", "out")
+    assert '"eos_token"' in commands.refusal(PREPARE, "input", "--tokenizer", "own", "--out", "out")
 
 
 def test_files_record_the_base_vocabulary(prepare, tmp_path, tokenizer_folder, chat_folder):
@@ -98,7 +99,7 @@ def test_files_record_the_base_vocabulary(prepare, tmp_path, tokenizer_folder, c
     expected = sum(xxhash.xxh3_64(text.encode(), seed=token).intdigest() for text, token in vocab.items()) % 2**64
     shutil.copytree(tokenizer_folder, tmp_path / "old", ignore=shutil.ignore_patterns("tokenizer.json"))
     for folder in (tokenizer_folder, chat_folder, "old"):
-        prepare("some words " * 10, "--tokenizer", folder)
+        prepare("some words " * 10, "--tokenizer", folder, split=True)
         assert [header_of(path)[4] for path in (tmp_path / "out").glob("*.bin")] == [expected, expected]
 
 
@@ -139,7 +140,7 @@ def test_one_large_id_at_the_end_widens_every_file(commands, tmp_path):
 
 
 def test_ids_with_their_tokenizer(prepare, commands, tmp_path, flags):
-    assert prepare(npy(np.arange(500)), name="a.npy") == list(range(500))
+    assert prepare(npy(np.arange(500)), name="a.npy", split=True) == list(range(500))
     assert header_of(tmp_path / "out" / "val_000000.bin")[4] != 0
     assert "tokenizer.json" in contents(tmp_path / "out")
     (tmp_path / "a.npy").write_bytes(npy(np.arange(501)))

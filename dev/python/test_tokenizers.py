@@ -89,9 +89,10 @@ def test_following_the_advice_gives_the_right_loss(commands, tmp_path, source, s
     commands.output(*words)
     assert commands.finish("train_gpt", "-e", folder, *SCORE, "-o", "run", "-n", 0)[1] == ""
 
-    text_tokens = AutoTokenizer.from_pretrained(folder).encode(sample_file.read_text()[:500])
-    tokens = torch.tensor([0, *text_tokens][: 2 * T + 1])
-    assert read_split(tmp_path / "tokens", "val")[: 2 * T + 1] == tokens.tolist()
+    held_out = read_split(tmp_path / "tokens", "val")[: 2 * T + 1]
+    text_tokens = AutoTokenizer.from_pretrained(folder).encode(sample_file.read_text())
+    assert any(text_tokens[i : i + len(held_out)] == held_out for i in range(len(text_tokens)))
+    tokens = torch.tensor(held_out)
     logits = AutoModelForCausalLM.from_pretrained(folder)(tokens[:-1].view(2, T)).logits
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), tokens[1:]).item()
     assert commands.events("run")["val"][0]["loss"] == pytest.approx(expected, abs=2e-5, rel=0)
