@@ -79,12 +79,12 @@ void run(Job& job, const CommandLine& line) {
   // The device, and the connection to the other ranks' devices.
   Backend backend(world, settings, placement);
   backend.require_room(settings);
+  backend.settle_kernels(settings);
   folder.prepare(settings, origin, data);
 
   // The trainer: this rank's memory, the sharding engine and the model.
   Trainer trainer(backend.device(), backend.comm(), settings);
   try {
-    backend.settle_kernels(settings);
     origin.load(trainer.fsdp, placement.threads);
     Log log(trainer, backend, settings, origin);
     Saver saver(trainer.fsdp, settings, origin, data, log);
@@ -110,7 +110,7 @@ void run(Job& job, const CommandLine& line) {
 int main(int argc, char** argv) {
   hold_signals();
   const CommandLine line(argc, argv);
-  Job job(line.settings.timeout);
+  Job job(line.settings.timeout, line.trains());
   try {
     if (line.accept(job.world)) line.settings.plan ? print_plan(job.world, line) : run(job, line);
     return job.succeed();
