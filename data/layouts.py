@@ -115,14 +115,18 @@ def _shared_turns(one: list[Turn], other: list[Turn]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
+def _repeats_prompt(side: list[Turn], prompt: list[Turn]) -> bool:
+    """Whether a side of a pair is a whole conversation, rather than what follows the prompt."""
+    if not any(turn.role == "user" for turn in side):
+        return False
+    is_first_question = side[0].role != "assistant" and not any(turn.role == "assistant" for turn in prompt)
+    return is_first_question or _shared_turns(prompt, side) == len(prompt)
+
+
 def _chosen(fields: _Fields, field: str) -> list[Turn]:
     """Only the better answer counts. The turns that both sides of the pair share are its prompt."""
     prompt, chosen = _prompt_of_pair(fields), fields.turns("assistant", field)
-    questions = [turn for turn in prompt if turn.role == "user"]
-    repeats_prompt = any(turn.role == "user" for turn in chosen) and (
-        len(questions) <= 1 or _shared_turns(prompt, chosen) == len(prompt)
-    )
-    if not repeats_prompt:
+    if not _repeats_prompt(chosen, prompt):
         if not prompt:
             raise BadInput(f'{fields.place} has "{field}", but no question. Add a "prompt", or give lists of messages.')
         return _uncounted(prompt) + chosen

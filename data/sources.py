@@ -13,6 +13,7 @@ import tables
 import token_ids
 from command import BadInput, say
 from documents import Piece, text_pieces
+from numpy.lib.format import MAGIC_PREFIX
 from tqdm import tqdm
 
 Item: TypeAlias = Piece | records.Record | token_ids.Ids
@@ -61,7 +62,7 @@ def _stream_items(name: str, stream: streams.Stream, how: Reading) -> Iterator[I
     start = stream.peek(8)
     if start.startswith(b"PAR1\x15"):
         return records.parquet_records(name, stream, how.wanted_fields())
-    if start.startswith(b"\x93NUMPY"):
+    if start.startswith(MAGIC_PREFIX):
         return token_ids.npy_ids(name, stream)
     if how.format in token_ids.BARE_FORMATS:
         return token_ids.bare_ids(name, stream, how.format)

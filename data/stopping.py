@@ -65,7 +65,7 @@ def _ending_answers_with(tokenizer: Any, old: str, new: str) -> str:
     question, prompt = render(tokenizer, [QUESTION], False), render(tokenizer, [QUESTION], True)
     header = prompt.removeprefix(question).strip().partition("\n")[0] if prompt.startswith(question) else ""
     header, old, new = (json.dumps(text, ensure_ascii=False) for text in (header, old, new))
-    template = tokenizer.get_chat_template().removesuffix("\n")  # Jinja drops a template's last line end.
+    template: str = tokenizer.get_chat_template().removesuffix("\n")  # Jinja drops a template's last line end.
     return (
         "{% set whole_text %}" + template + "{% endset %}"
         "{% for turn in whole_text.split(" + old + ") %}"

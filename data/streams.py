@@ -7,10 +7,11 @@ import io
 import json
 import lzma
 import re
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -19,6 +20,7 @@ from command import BadInput, gist
 
 Stream = io.BufferedReader
 
+# The libraries that tell formats apart go by the name, or would take a text that starts with "BZh" for bzip2.
 COMPRESSIONS: dict[bytes, Callable[[Stream], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
@@ -26,7 +28,6 @@ COMPRESSIONS: dict[bytes, Callable[[Stream], Any]] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda stream: pyarrow.CompressedInputStream(stream, "zstd"),
 }
 NOT_TEXT = {
-    rb".{257}ustar[\0 ]": "a tar archive. Unpack it, and name its files with a glob",
     rb"%PDF-": "a PDF. Save it as plain text",
     rb"\xd0\xcf\x11\xe0\xa1\xb1": "an office document. Save it as plain text, or a spreadsheet as CSV",
     rb"(\x88\xd8\x34|\xa1\xd9\x34|\x6a\x29\x35)\x01": "already a token file. Give it to train_gpt as --train-data",
@@ -70,8 +71,11 @@ def unpack(name: str, stream: Stream, depth: int = 0, is_bare: bool = False) -> 
         raise BadInput(f"{name} is packed more than {MOST_NESTING} times over. Unpack it.")
     with reading(name):
         start = stream.peek(512)
+        with suppress(tarfile.HeaderError):
+            tarfile.TarInfo.frombuf(start[:512], "utf-8", "replace")
+            raise BadInput(f"{name} is a tar archive. Unpack it, and name its folder.")
         for pattern, what in NOT_TEXT.items():
-            if re.match(pattern, start, re.DOTALL):
+            if re.match(pattern, start):
                 raise BadInput(f"{name} is {what}.")
         decompress = next((opener for pattern, opener in COMPRESSIONS.items() if re.match(pattern, start)), None)
         if decompress and may_be_packed:

@@ -5,7 +5,6 @@ Templates differ in how they want tool calls and reasoning. We find that out onc
 
 import json
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import stopping
@@ -48,13 +47,9 @@ class Template:
             )
         self.end_of_turn, self.notes = stopping.settle_end_of_turn(vocabulary)
 
-        self._arguments_as_text, self._null_content = False, False
-        self._keeps_think_tags = True
+        self._arguments_as_text, self._tags_as_written, self._strips_reasoning = False, True, False
         self._find_form_of_calls()
-        thinker = Turn("assistant", "ANSWER", "REASONING")
-        self._takes_reasoning = "REASONING" in self._try(thinker)
-        tagged = self._try(replace(thinker, think_tags=(THINK, END_THINK)))
-        self._keeps_think_tags = "REASONING" in tagged or "ANSWER" not in tagged
+        self._find_form_of_reasoning()
 
     def _try(self, answer: Turn) -> str:
         """The text for one question and this answer, or nothing if the template fails."""
@@ -65,19 +60,24 @@ class Template:
             return ""
 
     def _find_form_of_calls(self) -> None:
-        """Most take a call's arguments as an object. DeepSeek's want them as JSON text, and the content null."""
+        """Most take a call's arguments as an object. DeepSeek's want them as JSON text."""
         call = Call("f", {"ARGUMENT": 1}, "call00001")
-        for form in product((False, True), repeat=2):
-            self._arguments_as_text, self._null_content = form
-            text = self._try(Turn("assistant", "", calls=(call,)))
-            if "ARGUMENT" in text and repr(call.arguments) not in text:
-                return
-        self._arguments_as_text, self._null_content = False, False
+        as_text = replace(call, arguments=json.dumps(call.arguments))
+        by_object, by_text = (self._try(Turn("assistant", "", calls=(each,))) for each in (call, as_text))
+        takes_object = "ARGUMENT" in by_object and repr(call.arguments) not in by_object
+        self._arguments_as_text = not takes_object and "ARGUMENT" in by_text
+
+    def _find_form_of_reasoning(self) -> None:
+        """A template may print it from a key of its own, from tags in the answer's text, from both or from neither."""
+        thinker = Turn("assistant", "ANSWER", "REASONING")
+        by_key, by_tags = self._try(thinker), self._try(replace(thinker, think_tags=(THINK, END_THINK)))
+        if "ANSWER" in by_tags and "REASONING" not in by_tags:
+            self._tags_as_written = self._strips_reasoning = "REASONING" not in by_key
 
     def _message(self, turn: Turn) -> Message:
         """Empty keys are left out, since some templates take a message that merely has "tool_calls" for a call."""
         message: Message = turn.extras | {"role": turn.role, "content": turn.text}
-        if turn.think_tags and self._keeps_think_tags:
+        if turn.think_tags and self._tags_as_written:
             message["content"] = turn.think_tags[0] + turn.reasoning + turn.think_tags[1] + turn.text
         elif turn.reasoning:
             message["reasoning_content"] = turn.reasoning
@@ -86,8 +86,6 @@ class Template:
             arguments = json.dumps(call.arguments, ensure_ascii=False) if as_text else call.arguments
             entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
             message.setdefault("tool_calls", []).append({"id": call.id} | entry if call.id else entry)
-        if turn.calls and self._null_content and not message["content"]:
-            message["content"] = None
         return message
 
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
@@ -116,12 +114,14 @@ class Template:
 
     def _divide(self, conversation: Conversation) -> tuple[str, str] | None:
         *before, last = conversation.turns
-        prompt, through = self.render(conversation.with_turns(before), True), self.render(conversation)
-        if self._keeps_think_tags or self._takes_reasoning or prompt.rstrip().endswith(END_THINK):
+        prompt = self.render(conversation.with_turns(before), True)
+        if not self._strips_reasoning or prompt.rstrip().endswith(END_THINK):
+            through = self.render(conversation)
             return (prompt, through[len(prompt) :]) if through.startswith(prompt) else None
 
         # DeepSeek-R1's template strips the reasoning from every answer, even from the last, though the model writes it.
         # So we put it back. One version's generation prompt opens the reasoning, and the answer must then close it.
+        through = self.render(conversation.with_turns([*before, replace(last, reasoning="", think_tags=None)]))
         is_opened = prompt.rstrip().endswith(THINK)
         start = prompt.rstrip().removesuffix(THINK) if is_opened else prompt
         if not through.startswith(start):

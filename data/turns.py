@@ -5,6 +5,7 @@ from typing import Any
 
 from command import BadInput
 from conversations import Call, Role, Turn
+from records import mended
 
 CALL_ROLES = ("function_call", "tool_call")  # In ShareGPT's layout, the text of such a message is the call, as JSON.
 SPELLINGS: dict[Role, tuple[str, ...]] = {
@@ -26,7 +27,7 @@ def decoded(value: Any) -> Any:
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
-        return json.loads(value)
+        return json.loads(mended(json.dumps(json.loads(value), ensure_ascii=False)))
     except (ValueError, RecursionError):
         return value
 

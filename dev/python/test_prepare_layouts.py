@@ -194,6 +194,15 @@ def test_of_a_preference_pair_only_the_chosen_answer_counts(run):
     assert "6 with a preference pair: only the chosen answer counts" in run.output
 
 
+def test_a_chosen_side_of_several_turns_follows_its_prompt(run):
+    record = {"prompt": "2+2?", "chosen": [GOOD, QUESTION, GOOD], "rejected": [BAD]}
+    assert run.rows([record]) == [turn("2+2?", "four") * 2]
+
+
+def test_half_a_surrogate_pair_is_mended_in_json_within_a_text_too(run):
+    assert run.rows([{"messages": json.dumps(chat("a", "b\ud83d")["messages"])}]) == [turn("a", "b\ufffd")]
+
+
 def test_an_answer_that_is_labelled_false_is_dropped(run):
     records = [{"prompt": "2+2?", "completion": text, "label": text == "four"} for text in ("five", "four")]
     for name, data in {"a.jsonl": records, "a.csv": "prompt,completion,label\n2+2?,five,FALSE\n2+2?,four,TRUE"}.items():

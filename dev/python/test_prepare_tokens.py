@@ -99,7 +99,7 @@ def test_files_record_the_base_vocabulary(prepare, tmp_path, tokenizer_folder, c
     expected = sum(xxhash.xxh3_64(text.encode(), seed=token).intdigest() for text, token in vocab.items()) % 2**64
     shutil.copytree(tokenizer_folder, tmp_path / "old", ignore=shutil.ignore_patterns("tokenizer.json"))
     for folder in (tokenizer_folder, chat_folder, "old"):
-        prepare("some words " * 10, "--tokenizer", folder, split=True)
+        prepare("some words " * 100, "--tokenizer", folder, split=True)
         assert [header_of(path)[4] for path in (tmp_path / "out").glob("*.bin")] == [expected, expected]
 
 

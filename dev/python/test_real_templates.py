@@ -168,9 +168,3 @@ def test_what_a_template_leaves_out_is_refused_and_the_advice_works(real, name, 
     assert field in refusal
     assert not real.out.exists()
     assert len(real.rows([record], *re.search(r"--chat-template \w+", refusal)[0].split())) == 1
-
-
-def test_a_call_that_the_template_does_not_end_is_refused(real):
-    """DeepSeek-R1's ends a turn of calls only from the second call on."""
-    refusal = real.use("deepseek_r1_distill_v2").refusal([{"messages": calling({"port": "Oban"})}])
-    assert 'ends message 2 of "messages" with no token that the model stops on' in refusal

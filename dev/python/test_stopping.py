@@ -100,6 +100,15 @@ def test_a_template_that_ends_no_turn_is_refused(run):
     assert "no token that the model could stop on. Use --chat-template plain" in run.refusal([chat("a", "b")])
 
 
+def test_a_call_that_the_template_does_not_end_is_refused(run):
+    run.use_template(
+        "{% for m in messages %}{{ m.tool_calls | tojson if m.tool_calls else m.content + eos_token }}{% endfor %}"
+    )
+    record = chat("a", None)
+    record["messages"][1]["function_call"] = {"name": "f"}
+    assert 'line 1: the chat template ends message 2 of "messages" with no token that' in run.refusal([record])
+
+
 @pytest.mark.parametrize("settings", [{"tokenizer_class": "GPT2Tokenizer"}, {}])
 def test_documents_get_the_tokens_that_the_export_gets_in_transformers(commands, tmp_path, tokenizer_folder, settings):
     """As with SmolLM2's digits, tokenizer.json has a rule that the tokenizer's class does not."""
