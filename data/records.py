@@ -78,10 +78,12 @@ class _Utf8:
         self.characters = 0  # Since the last of those.
 
     def read(self, most: int) -> bytes:
-        self.characters += most // 4
         if self.characters > streams.MOST_RECORD_CHARACTERS:
             raise streams.too_long(f"{self._text.name}, record {self.records + 1}")
-        return self._text.read(most // 4).encode()  # A character takes at most four bytes.
+        # The parser starts a long text anew with each block that it gets, so the blocks grow with the record.
+        text = self._text.read(most and max(most // 4, self.characters // 2))
+        self.characters += len(text)
+        return text.encode()
 
 
 def json_array_records(text: streams.Text) -> Iterator[Record]:

@@ -1,6 +1,7 @@
 """One message of a record, in any of the ways that people write it, as a Turn."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from command import BadInput
@@ -45,7 +46,8 @@ def list_of(place: str, value: Any) -> list[Any]:
 def truth_of(value: object) -> bool | None:
     """Reads true and false, also as numbers or as a spreadsheet spells them. Anything else gives None."""
     if isinstance(value, str):
-        return {"true": True, "1": True, "false": False, "0": False, "0.0": False}.get(value.strip().lower())
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value.lower())
     return bool(value) if isinstance(value, int | float) else None
 
 
@@ -102,6 +104,13 @@ def _call(place: str, value: Any) -> Call:
     return Call(function["name"], arguments or {}, value.get("id"))
 
 
+def _is_left_out(place: str, marks: dict[str, object]) -> bool:
+    for key, value in marks.items():
+        if truth_of(value) is None:
+            raise BadInput(f'{place} has a "{key}" that is neither true, false nor a number. Mend the record.')
+    return any(truth_of(value) is LEFT_OUT_BY[key] for key, value in marks.items())
+
+
 def turn_of(record_place: str, place: str, value: object) -> Turn:
     """An assistant's turn counts unless it is empty or marked. The layout may leave out more."""
     where = f"{record_place}: {place}"
@@ -136,6 +145,6 @@ def turn_of(record_place: str, place: str, value: object) -> Turn:
     if spelling in CALL_ROLES and not calls:
         text, calls = "", list_of(f"{where}: its call", text)
 
-    marks = [truth_of(take(key)) is leaves_out for key, leaves_out in LEFT_OUT_BY.items()]
-    counts = role == "assistant" and bool(text.strip() or reasoning or calls) and not any(marks)
+    marks = {key: take(key) for key in LEFT_OUT_BY if key in message}
+    counts = role == "assistant" and bool(text.strip() or reasoning or calls) and not _is_left_out(where, marks)
     return Turn(role, text, reasoning, tuple(_call(where, call) for call in calls), counts, tags, message, place)

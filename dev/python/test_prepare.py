@@ -247,6 +247,15 @@ def test_a_bad_file_is_named_and_leaves_nothing(commands, tmp_path, flags, name)
 
 
 @pytest.mark.parametrize(
+    ("name", "start", "place"),
+    [("a.jsonl.gz", '{"text": "a"}\n{"text": "', "line 2"), ("a.json.gz", '[{"text": "a"}, {"text": "', "record 2")],
+)
+def test_a_record_past_the_limit_is_refused_before_its_end(commands, tmp_path, flags, name, start, place):
+    (tmp_path / name).write_bytes(gzip.compress(start.encode()) + gzip.compress(b"a" * 2**20) * 1024)
+    assert f"{name}, {place} is longer than 268,435,456 characters" in commands.refusal(PREPARE, name, *flags)
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ("", "there is nothing to read"),

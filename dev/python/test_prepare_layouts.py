@@ -229,6 +229,7 @@ def test_each_way_to_leave_an_answer_out(run):
     records = [{"messages": [QUESTION, BAD | mark, QUESTION, GOOD]} for mark in MARKS + kept]
     five, four = turn("2+2?", "five"), turn("2+2?", "four")
     assert run.rows(records) == [uncounted(five) + four] * len(MARKS) + [five + four] * len(kept)
+    assert 'has a "train" that is neither' in run.refusal([{"messages": [QUESTION, BAD | {"train": "no"}]}])
 
 
 def test_an_empty_answer_is_not_learned(run):
