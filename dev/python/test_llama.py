@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import warnings
 from dataclasses import dataclass, field
 
@@ -27,7 +28,7 @@ SIZES = {
 # Adam's first update is the rate times the gradient's sign, even where that gradient is mere rounding. At a rate of
 # 1e-3, that alone parts transformers in fp32 from itself in float64 by 1e-5. The decay is large so that it shows.
 RATE, DECAY, CLIP = 1e-4, 5.0, 1.0
-SCORE = ("-i", "tokens.bin", "-j", "tokens.bin", "--no-shuffle", "-b", B, "-t", T, "--val-batches", ROWS // B, "-g", 0)
+SCORE = ("-i", "tokens.bin", "-j", "copy.bin", "--no-shuffle", "-b", B, "-t", T, "--val-batches", ROWS // B, "-g", 0)
 TRAIN = (*SCORE, "-d", ROWS * T, "-x", STEPS, "-k", "constant", "-l", RATE, "-c", DECAY, "--clip", CLIP)
 
 DEFAULT = {"rope_type": "default", "rope_theta": 70.0}
@@ -97,6 +98,7 @@ def write_tokens(folder, vocab=SIZES["vocab_size"]):
     header = np.zeros(256, "<i4")
     header[:3] = (20240520, 1, len(tokens)) if vocab <= 65536 else (20240801, 7, len(tokens))
     (folder / "tokens.bin").write_bytes(header.tobytes() + tokens.astype("<u2" if vocab <= 65536 else "<u4").tobytes())
+    shutil.copyfile(folder / "tokens.bin", folder / "copy.bin")  # train_gpt will not validate on a training file.
     return torch.from_numpy(tokens).unfold(0, T + 1, T).reshape(STEPS, ROWS, T + 1)
 
 

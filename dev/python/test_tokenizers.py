@@ -15,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 T = 16
 SCORE = ("-i", "tokens/train*.bin", "-j", "tokens/val*.bin", "-b", 2, "-t", T, "--val-batches", 1, "-g", 0, "-x", 0)
 QUESTION = [{"role": "user", "content": "Who is the king?"}]
-MISMATCH = "was made with another tokenizer"
 
 
 @pytest.fixture(params=["gpt2", "llama"])
@@ -104,17 +103,14 @@ def test_a_llama_without_tokenizer_files_is_not_given_bytes(commands, chat_folde
     assert "--tokenizer ITS_TOKENIZER" in commands.refusal("train_gpt", "-e", chat_folder, "-i", sample_file)
 
 
-def test_only_another_tokenizer_earns_a_warning(commands, tmp_path, chat_folder, make_llama, sample_file):
-    def warnings():
-        errors = commands.finish("train_gpt", "-e", chat_folder, *SCORE, "-n", 0, ranks=2)[1]
-        return [line for line in errors.splitlines() if MISMATCH in line]
-
+def test_only_another_tokenizer_is_refused(commands, tmp_path, chat_folder, make_llama, sample_file):
+    score = ("train_gpt", "-e", chat_folder, *SCORE, "-n", 0)
     make_llama()
     # The model's own, as a vocab.json and without the chat's two tokens.
     (tmp_path / "base").mkdir()
     AutoTokenizer.from_pretrained(chat_folder).backend_tokenizer.model.save(str(tmp_path / "base"))
     commands.output(PREPARE, sample_file, "--out", "tokens", "--tokenizer", "base")
-    assert warnings() == []
+    commands.output(*score, ranks=2)
 
     # Another of the same size, which no check of the ids' range could tell from it.
     other = ByteLevelBPETokenizer()
@@ -122,15 +118,15 @@ def test_only_another_tokenizer_earns_a_warning(commands, tmp_path, chat_folder,
     other.save_model(str(tmp_path / "base"))
     shutil.rmtree(tmp_path / "tokens")
     commands.output(PREPARE, sample_file, "--out", "tokens", "--tokenizer", "base")
-    train, val = warnings()
-    assert "train_000001.bin" in train
-    assert "val_000000.bin" in val
-    assert train.endswith(f"--tokenizer {chat_folder}")
+    refusal = commands.refusal(*score, ranks=2)
+    assert "val_000000.bin was made with another tokenizer" in refusal
+    assert refusal.endswith(f"--tokenizer {chat_folder}")
+    commands.output(*score, "--trust-data")
 
     # Old files, and llm.c's, record none.
     for path in (tmp_path / "tokens").glob("*.bin"):
         np.memmap(path, "<i4", shape=256)[4:6] = 0
-    assert warnings() == []
+    commands.output(*score, ranks=2)
 
 
 def test_a_template_given_to_prepare_reaches_the_export(commands, tmp_path, chat_folder, make_llama):
