@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-import conversations
+import layouts
 import records
 import streams
 import tables
 import token_ids
 from command import BadInput, say
 from documents import Piece, text_pieces
+from numpy.lib.format import MAGIC_PREFIX
 from tqdm import tqdm
 
 Item: TypeAlias = Piece | records.Record | token_ids.Ids
@@ -34,7 +35,7 @@ class Reading:
     quotes: bool
 
     def wanted_fields(self) -> tuple[str, ...]:
-        return self.fields or ("text", *conversations.FIELDS)
+        return self.fields or ("text", *layouts.FIELDS)
 
 
 def _table_header(text: streams.Text, how: Reading) -> tables.Header | None:
@@ -42,7 +43,7 @@ def _table_header(text: streams.Text, how: Reading) -> tables.Header | None:
     is_declared, is_named = how.format != "auto" or how.separator, TABLE_NAME.search(text.name)
     if not (is_declared or is_named or how.fields) or not text.start.strip():
         return None
-    choices = [how.fields] if how.fields else [("text",), *conversations.LAYOUTS]
+    choices = [how.fields] if how.fields else [("text",), *layouts.LAYOUTS]
     if header := tables.find_header(text, choices, how.separator):
         return header
     wanted = " and ".join(f'"{field}"' for field in choices[0])
@@ -61,7 +62,7 @@ def _stream_items(name: str, stream: streams.Stream, how: Reading) -> Iterator[I
     start = stream.peek(8)
     if start.startswith(b"PAR1\x15"):
         return records.parquet_records(name, stream, how.wanted_fields())
-    if start.startswith(b"\x93NUMPY"):
+    if start.startswith(MAGIC_PREFIX):
         return token_ids.npy_ids(name, stream)
     if how.format in token_ids.BARE_FORMATS:
         return token_ids.bare_ids(name, stream, how.format)
