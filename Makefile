@@ -88,7 +88,7 @@ install: $(BIN)/train_gpt $(BIN)/test_gpt
 	install -d '$(DESTDIR)$(PREFIX)/bin'
 	install -m 755 $^ '$(DESTDIR)$(PREFIX)/bin'
 
-DIST := .ci .clang-format .clang-tidy .gitattributes .gitignore Makefile LICENSE README.md CONTRIBUTING.md environment.yml \
+DIST := .ci .clang-format .clang-tidy .gitattributes .gitignore Makefile LICENSE README.md CHANGELOG.md CONTRIBUTING.md environment.yml \
         pyproject.toml requirements.txt train_gpt.cu test_gpt.cu data/sample.txt data/*.py dev docs kernels scripts src
 dist:
 	rm -rf $(BUILD)/dist && mkdir -p $(BUILD)/dist/train_gpt-$(VERSION)

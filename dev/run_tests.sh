@@ -45,7 +45,8 @@ cpu() {
   # UCX's memory hooks crash under ThreadSanitizer, which also needs addresses that are not randomised.
   UCX_MEM_EVENTS=no TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0" check "engine under ThreadSanitizer" \
     on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter="$ordering_tests"
-  for suite in 'Training.*:Memory.*:Llama.*' 'BadInput.*:Outputs.*' 'Resume.*:Damage.*' 'Fault.*'; do
+  for suite in 'Training.*:Memory.*:Llama.*' 'BadInput.*:Outputs.*' 'Resume.*:Damage.*' 'Fault.*' \
+    'Divergence.*' 'Exports*' 'RunData.*:Storage.*' 'Actions.*'; do
     TRAIN_GPT=$tests/train_gpt check "processes: ${suite//.\*/}" "$tests/process_test" --gtest_filter="$suite"
   done
   if reason=$(dev/hosts.sh available 2>&1); then

@@ -59,7 +59,9 @@ def from_launch_sh(function: str) -> list[str]:
 def run_train_gpt(recipe: Recipe, ranks: int, flags: list[str], out: Path, program: str = "") -> Run:
     """`program` takes the place of TRAIN_GPT."""
     launch = [*(["env", f"TRAIN_GPT={program}"] if program else []), *from_launch_sh("launch")]
-    only_train = ["--no-shuffle", "--val-every", "0", "--generate", "0", "--checkpoint-every", "0"]
+    # With --val-every 0 it would train on the text's last tenth too, which the twin leaves out.
+    only_train = ["--no-shuffle", "--val-every", "1000000000", "--val-batches", "1"]
+    only_train += ["--generate", "0", "--checkpoint-every", "0"]
     return run([*launch, str(ranks), *recipe.flags(), *only_train, *flags], out)
 
 
