@@ -156,7 +156,7 @@ local-clipping: $(T)/gpu/local_clipping
 
 CPP_FILES = train_gpt.cu test_gpt.cu $(shell find src kernels dev -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run $(shell find scripts dev -name '*.sh')
-PYTHON_SOURCES = $(shell find data scripts dev -name '*.py' -not -path 'dev/python/*')
+PYTHON_SOURCES = $(shell find python data scripts dev -name '*.py' -not -path 'dev/python/*')
 
 format: $(LINT_TOOLS)/ruff
 	@clang-format-14 -i $(CPP_FILES)

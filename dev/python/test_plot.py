@@ -26,11 +26,6 @@ def has_color(picture, color):
     return (abs(imread(picture)[..., :3] - to_rgb(color)).max(axis=2) < 0.01).any()
 
 
-@pytest.fixture(autouse=True)
-def scripts(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-
-
 @pytest.fixture(scope="module")
 def real_run(tmp_path_factory):
     """Three traced steps of four rounds each, through two blocks."""
@@ -42,7 +37,7 @@ def real_run(tmp_path_factory):
 
 
 def test_a_run_is_read_as_it_was_written(real_run):
-    from plot import read_run
+    from train_gpt_tools.runs.plot import read_run
 
     events = [json.loads(line) for line in (real_run / "metrics.jsonl").read_text().splitlines()]
     found = read_run(real_run)
@@ -53,7 +48,7 @@ def test_a_run_is_read_as_it_was_written(real_run):
 
 
 def test_the_steps_of_llmc_are_shifted_and_its_last_value_stands(tmp_path):
-    from plot import read_run
+    from train_gpt_tools.runs.plot import read_run
 
     (tmp_path / "main.log").write_text(
         "s:0 tel:11.0000\ns:0 eval:0.2500\ns:0 trl:10.9000 lr:0.000001 norm:15.20\ns:1 trl:9.0000\n"
@@ -64,7 +59,7 @@ def test_the_steps_of_llmc_are_shifted_and_its_last_value_stands(tmp_path):
 
 
 def test_runs_that_are_equal_unfinished_diverged_or_from_llmc_share_a_picture(real_run, tmp_path):
-    from plot import COLORS, MEMORY_COLORS
+    from train_gpt_tools.runs.plot import COLORS, MEMORY_COLORS
 
     lines = (real_run / "metrics.jsonl").read_text().splitlines()
     (tmp_path / "going.jsonl").write_text("\n".join(lines[:6])[:-70])
@@ -110,7 +105,7 @@ def write_run(folder, losses, first_step=1, ranks=1, norm=1.0, **settings):
     ],
 )
 def test_runs_are_labelled_by_what_differs(settings, labels, tmp_path, monkeypatch):
-    from curves import name_apart, read_run
+    from train_gpt_tools.runs.curves import name_apart, read_run
 
     monkeypatch.chdir(tmp_path)
     runs = [read_run(write_run(Path(str(index)), [1.0], **own)) for index, own in enumerate(settings)]
@@ -149,7 +144,7 @@ def test_one_run_without_memory_figures_is_drawn(tmp_path):
 
 
 def test_a_round_is_one_forward_and_one_backward_pass(real_run):
-    from plot_trace import cut_round, read_spans
+    from train_gpt_tools.runs.plot_trace import cut_round, read_spans
 
     spans = cut_round(read_spans(real_run / "trace.json", rank=1), 6)
     names = [span.name for span in spans]
@@ -159,7 +154,7 @@ def test_a_round_is_one_forward_and_one_backward_pass(real_run):
 
 
 def test_a_trace_is_drawn_with_both_lanes(real_run, tmp_path):
-    from plot_trace import COLORS
+    from train_gpt_tools.runs.plot_trace import COLORS
 
     done = run("plot_trace.py", real_run / "trace.json", "--out", tmp_path / "trace.png")
     assert (done.returncode, done.stderr) == (0, "")
@@ -195,7 +190,7 @@ def test_any_name_is_shown_as_text(real_run, tmp_path):
 
 
 def test_scratch_counts_among_the_activations(tmp_path):
-    from plot import read_run
+    from train_gpt_tools.runs.plot import read_run
 
     sizes = dict.fromkeys(("weights", "gradients", "optimizer", "buffers", "activations", "attention_scratch"), 1)
     events = [{"event": "step", "step": 1, "loss": 1}, {"event": "end", "bytes_per_rank": sizes}]

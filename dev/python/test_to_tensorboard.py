@@ -4,7 +4,6 @@ import json
 import math
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,8 +25,7 @@ def step_lines(*losses):
 
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[2] / "scripts")
-    from to_tensorboard import Mirror
+    from train_gpt_tools.runs.to_tensorboard import Mirror
 
     mirror = Mirror(tmp_path / "metrics.jsonl", tmp_path / "tensorboard")
     yield mirror

@@ -1,0 +1,71 @@
+"""From the files, globs and folders that the user names to a list of files, each once and none of them our own."""
+
+import glob
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+
+from train_gpt_tools import staging
+from train_gpt_tools.command import BadInput
+from train_gpt_tools.data.presets import PRESETS
+from train_gpt_tools.models import hub
+
+RECORD = "prepared.json"  # Lists the files that we wrote, which are the only ones that a later run may replace.
+
+
+@cache
+def written_in(folder: Path) -> frozenset[str]:
+    """The names of the files in it that a run of prepare.py wrote, even one that was killed."""
+    try:
+        listed = {RECORD, *json.loads((folder / RECORD).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        listed = set()
+    return frozenset(listed | staging.half_moved(folder))
+
+
+def earlier_result(folder: Path) -> list[str]:
+    """The files to replace. Refuses a folder where ours would mix with, or overwrite, someone else's."""
+    present = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+    ours = written_in(folder)
+    for name in present:
+        if name not in ours and (name in (RECORD, *hub.TOKENIZER_FILES) or re.search(r"(train|val).*\.bin$", name)):
+            raise BadInput(f"--out {folder} holds {name}, which prepare.py did not write. Name another folder.")
+    return [name for name in present if name in ours]
+
+
+def _matches(pattern: str) -> list[Path]:
+    """A name that exists is taken as it is, whatever brackets or stars it has. Globs pass over hidden files."""
+    path = Path(pattern)
+    if path.exists() and not path.is_dir():
+        return [path]
+    whole = str(Path(glob.escape(pattern)) / "**") if path.is_dir() else pattern
+    matches = sorted(glob.glob(whole, recursive=True))  # noqa: PTH207  Path.glob takes no absolute patterns.
+    if paths := [Path(match) for match in matches if not Path(match).is_dir()]:
+        return paths
+    if path.is_dir():
+        raise BadInput(f"{pattern} is a folder with no files in it.")
+    if pattern in PRESETS:
+        raise BadInput(f"{pattern} matches no file. For the data set of that name, use --preset {pattern}.")
+    raise BadInput(f"{pattern} matches no file. For a Hugging Face data set, use --dataset NAME.")
+
+
+def files_named(patterns: Iterable[str], but_not: Sequence[Path] = ()) -> list[Path]:
+    """A file is the same under any path or link. `but_not` has the validation files, which a glob may match too."""
+
+    def identity(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_dev, status.st_ino
+
+    excluded = set(map(identity, but_not))
+    files: dict[tuple[int, int], Path] = {}
+    for pattern in patterns:
+        paths = [path for path in _matches(pattern) if path.name not in written_in(path.parent)]
+        if not paths:
+            raise BadInput(f"{pattern} is what prepare.py itself wrote. Token files go to train_gpt as --train-data.")
+        for path in paths:
+            files.setdefault(identity(path), path)
+    if files and excluded >= files.keys():
+        raise BadInput("--val-data names all of the input, which leaves nothing to train on. Name another file.")
+    return [path for key, path in files.items() if key not in excluded]

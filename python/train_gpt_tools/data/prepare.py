@@ -1,0 +1,187 @@
+"""Turns text, records or token ids into the files that train_gpt trains on.
+
+It reads plain text, JSON Lines, JSON arrays, CSV, TSV, Parquet, .npy files and Hugging Face data sets. Records may be
+documents or conversations.
+
+examples:
+  data/prepare.py book.txt --out runs/data/book
+  data/prepare.py 'crawl/*.jsonl.zst' --field content --out runs/data/crawl
+  data/prepare.py chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --out runs/data/chat
+  data/prepare.py train.bin --format uint16 --out runs/data/from_nanogpt
+  data/prepare.py --dataset roneneldan/TinyStories --out runs/data/stories
+  data/prepare.py --preset fineweb --out runs/data/fineweb
+"""
+
+import argparse
+import json
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from train_gpt_tools import command
+from train_gpt_tools.command import BadInput, printable
+from train_gpt_tools.data import inputs, outputs, remote
+from train_gpt_tools.data.layouts import is_conversation
+from train_gpt_tools.data.presets import PRESETS, Preset
+from train_gpt_tools.data.records import Record
+from train_gpt_tools.data.shards import MOST_SEQ_LEN, MOST_TOKENS
+from train_gpt_tools.data.sources import FORMATS, Item, Reading, file_items
+from train_gpt_tools.data.token_ids import Ids
+from train_gpt_tools.models import hub
+from train_gpt_tools.staging import staged
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("inputs", metavar="INPUT", nargs="*", help="a file, a glob or a folder; in gzip, zstd, xz, bzip2 or zip too")
+    add("--out", metavar="FOLDER", type=Path, required=True, help="for the token files and the tokenizer")
+    add("--tokenizer", metavar="NAME|FOLDER", help=f"the model whose tokenizer to use ({hub.GPT2})")
+    add("--val-tokens", metavar="N", type=int, help="about N validate (a tenth, at most 1048576); 0 is none")
+    add("--val-data", metavar="INPUT", action="append", default=[], help="validate on this, and hold nothing out")
+    add("--shard-tokens", metavar="N", type=int, default=10**8, help="the most in one file (100000000)")
+
+    add = parser.add_argument_group("data sets").add_argument
+    add("--preset", choices=PRESETS, help="a data set of llm.c's; with an INPUT, that takes the download's place")
+    add("--dataset", metavar="NAME|FOLDER", help="a Hugging Face data set, in place of an INPUT")
+    add("--config", metavar="NAME", help="of the data set, such as sample-100BT")
+    add("--split", metavar="NAME", help="of the data set (train)")
+
+    add = parser.add_argument_group("reading").add_argument
+    add("--field", metavar="NAME", action="append", help="the key or column that holds a record's text (text)")
+    add("--fields", metavar="A,B", help="several, which are joined with a blank line between them")
+    add("--format", choices=FORMATS, default="auto", help="overrides the guess; uint16 and uint32 are bare ids (auto)")
+    add("--encoding", metavar="NAME", default="utf-8", help="of files without a byte-order mark (utf-8)")
+    add("--paragraphs", action="store_true", help="in plain text, a blank line ends a document")
+    add("--separator", metavar="C", help="the character between a table's columns, or tab (found from the header)")
+    add("--no-quotes", action="store_true", help="in a table, quotation marks are ordinary text")
+
+    add = parser.add_argument_group("conversations").add_argument
+    add(
+        "--seq-len", metavar="T", type=int, help="the length of a row (the longest conversation's that the model takes)"
+    )
+    add("--pack", action="store_true", help="put several in a row; each then sees those before it")
+    add("--chat-template", metavar="SOURCE", help="chatml, plain, a Jinja file, or a model to take it from")
+    add("--chat", action="store_true", help='read conversations even from records that also have a "text"')
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    """Afterwards `fields` is a tuple of the names that --field or --fields gave."""
+    arguments = make_parser().parse_intermixed_args()
+    if not 0 < arguments.shard_tokens <= MOST_TOKENS:
+        raise BadInput(f"--shard-tokens must be from 1 to {MOST_TOKENS}.")
+    if (arguments.val_tokens or 0) < 0:
+        raise BadInput("--val-tokens must be 0 or more.")
+    if arguments.val_data and arguments.val_tokens is not None:
+        raise BadInput("--val-data is validated on whole. Leave out --val-tokens.")
+    if arguments.seq_len is not None and not 0 < arguments.seq_len <= MOST_SEQ_LEN:
+        raise BadInput(f"--seq-len must be from 1 to {MOST_SEQ_LEN}.")
+    try:
+        "a".encode(arguments.encoding)
+    except LookupError:
+        raise BadInput(f"--encoding {arguments.encoding} is unknown. Examples are cp1252 and utf-16-le.") from None
+    if arguments.separator in ("tab", r"\t"):
+        arguments.separator = "\t"
+    if arguments.separator is not None and (len(arguments.separator) != 1 or arguments.separator in '"\r\n'):
+        raise BadInput("--separator takes one character, such as ';', or the word tab.")
+
+    single = arguments.field or []
+    if single and arguments.fields:
+        raise BadInput("name the text with either --field or --fields, not both.")
+    if len(set(single)) > 1:
+        joined = shlex.quote(",".join(single))
+        command.say(f"warning: only the last --field, {single[-1]}, is used. To join them, use --fields {joined}.")
+    several = [name.strip() for name in (arguments.fields or "").split(",") if name.strip()]
+    arguments.fields = tuple(several or single[-1:])
+    if arguments.chat and arguments.fields:
+        raise BadInput("--chat finds a conversation's fields itself. Leave out --field and --fields.")
+    return arguments
+
+
+def reading_of(arguments: argparse.Namespace, preset: Preset) -> Reading:
+    paragraphs, quotes = arguments.paragraphs or preset.paragraphs, not arguments.no_quotes
+    return Reading(arguments.format, arguments.encoding, arguments.fields, paragraphs, arguments.separator, quotes)
+
+
+def open_source(arguments: argparse.Namespace, preset: Preset, files: list[Path]) -> Iterator[Item]:
+    how = reading_of(arguments, preset)
+    if arguments.inputs and arguments.dataset:
+        raise BadInput("name either an INPUT or a --dataset, not both.")
+    if not arguments.inputs and (dataset := arguments.dataset or preset.dataset):
+        config = arguments.config or (None if arguments.dataset else preset.config)
+        return remote.dataset_records(dataset, config, arguments.split or "train")
+    if arguments.config or arguments.split:
+        raise BadInput("--config and --split go with a Hugging Face data set.")
+    if arguments.inputs:
+        return file_items(files, how)
+    if preset.url:
+        return remote.download_items(preset.url, how)
+    raise BadInput("there is nothing to read. Name an INPUT, a --dataset or a --preset. See --help.")
+
+
+def starts_conversations(first: Item, arguments: argparse.Namespace) -> bool:
+    """The first record decides for all of them."""
+    if arguments.chat:
+        return True
+    if not isinstance(first, Record) or arguments.fields or not is_conversation(first):
+        return False
+    if first.get("text") is None:
+        return True
+    command.say('the records have a "text", so all of that is trained on. For their answers alone, add --chat.')
+    return False
+
+
+def write_files(job: outputs.Job, files: list[Path]) -> outputs.Result:
+    """`files` are all that the job reads, validation included."""
+    arguments, items = job.arguments, iter(job.items)
+    if (first := next(items, None)) is None:
+        raise BadInput(f"there is no text in {outputs.source_name(arguments)}.")
+    job = replace(job, items=chain([first], items))
+    if starts_conversations(first, arguments):
+        return outputs.write_conversations(job)
+    if arguments.pack or arguments.chat_template:
+        command.say("warning: --pack and --chat-template go with conversations, and the input is not read as such.")
+    if not isinstance(first, Ids):
+        return outputs.write_documents(job)
+    # Without a tokenizer, a pass of its own finds how wide the ids are. A pipe can be read only once.
+    if not arguments.tokenizer and not all(path.is_file() for path in files):
+        raise BadInput("token ids from a pipe need --tokenizer, which tells how large they can be.")
+    return outputs.write_ids(job, lambda: file_items(files, reading_of(arguments, job.preset)))
+
+
+def report(folder: Path, result: outputs.Result, prefix: str) -> None:
+    for note in result.notes:
+        print(printable(note))
+    flags = []
+    for split in ("train", "val"):
+        own = [shard for shard in result.shards if shard.split == split]
+        if not own:
+            continue
+        size = f"{result.tokens(split):,} tokens"
+        if result.seq_len:
+            size = f"{result.rows(split):,} row{'s' * (result.rows(split) > 1)} of {result.seq_len:,} tokens"
+        print(f"{split}: {size} in {len(own)} file{'s' * (len(own) > 1)}")
+        several = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder / (prefix + split))) + "*.bin"
+        flags += [f"--{split}-data", several if len(own) > 1 else str(folder / own[0].name)]
+    print(f"Give train_gpt: {shlex.join(flags)}")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    preset = PRESETS.get(arguments.preset, Preset())
+    val_files = inputs.files_named(arguments.val_data)
+    files = inputs.files_named(arguments.inputs, but_not=val_files)
+    items = open_source(arguments, preset, files)
+    val_items = file_items(val_files, reading_of(arguments, preset)) if val_files else None
+    with staged(arguments.out, replaces=inputs.earlier_result(arguments.out)) as stage:
+        result = write_files(outputs.Job(items, val_items, arguments, preset, stage), files + val_files)
+        record: dict[str, object] = {"command": sys.argv[1:], "files": sorted(path.name for path in stage.iterdir())}
+        if result.seq_len:  # scripts/finetune.sh chooses its batch from these.
+            record |= {"seq_len": result.seq_len, "train_rows": result.rows("train"), "val_rows": result.rows("val")}
+        (stage / inputs.RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    report(arguments.out, result, preset.prefix)

@@ -1,0 +1,1 @@
+"""Models outside train_gpt: fetching them, converting them, and generating from them."""

@@ -1,0 +1,112 @@
+"""Fetches or converts a model to the folder that train_gpt and transformers read, or to llm.c's model file.
+
+The model is a GPT-2, or of the type llama, mistral, qwen2 or qwen3. Only a GPT-2 can become an llm.c model file.
+
+examples:
+  scripts/convert.py openai-community/gpt2 runs/gpt2        fetch a model by name
+  scripts/convert.py gpt2_124M_bf16.bin runs/gpt2           from llm.c
+  scripts/convert.py old_folder runs/model                  from pickles, or from weights in several files
+  scripts/convert.py runs/model model.bin --precision bf16  to llm.c
+"""
+
+import argparse
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+from train_gpt_tools import command
+from train_gpt_tools.command import BadInput
+from train_gpt_tools.models import hub, hugging_face_model, llama_model, llmc_model
+from train_gpt_tools.models.gpt2 import Model
+from train_gpt_tools.models.llama_model import LlamaModel
+from train_gpt_tools.staging import staged
+
+MODEL_FILES = ("config.json", "model.safetensors", "model.safetensors.index.json", *hub.TOKENIZER_FILES)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a name on the Hugging Face hub, a Hugging Face folder or an llm.c model file")
+    add("target", metavar="FOLDER", type=Path, help="where to write; a name that ends in .bin is an llm.c model file")
+    add("--precision", choices=llmc_model.VERSIONS, help="of a .bin; llm.c's default build needs bf16 (fp32)")
+    add("--tokenizer", metavar="NAME|FOLDER", help="whose tokenizer goes into FOLDER (the source's, or else GPT-2's)")
+    add("--force", action="store_true", help="replace a model that is already there")
+    return parser.parse_args()
+
+
+def open_model(source: str, to_llmc: bool) -> Model | LlamaModel:
+    if Path(source).is_file():
+        return llmc_model.open_model(Path(source))
+    config = hugging_face_model.read_config(source)
+    model_type = config.get("model_type", "gpt2")
+    if model_type == "gpt2":
+        return hugging_face_model.open_model(source)
+    fault = f'{source}: config.json has "model_type": {json.dumps(model_type)}'
+    if model_type not in llama_model.MODEL_TYPES:
+        raise BadInput(f"{fault}. train_gpt reads gpt2, {', '.join(llama_model.MODEL_TYPES)}.")
+    if to_llmc:
+        raise BadInput(f"{fault}, and an llm.c model file holds only GPT-2. Name a folder to write to.")
+    return llama_model.open_model(source, config)
+
+
+def find_tokenizer(source: str, chosen: str | None, vocab: int | None) -> Path | None:
+    if chosen or not Path(source).is_file():
+        folder = hub.folder_with(chosen or source, hub.TOKENIZER_FILES)
+        if hub.has_tokenizer(folder):
+            return folder
+        if chosen:
+            raise BadInput(f"--tokenizer {chosen} has neither a vocab.json, a tokenizer.json nor a tokenizer.model.")
+    if vocab != 50257:
+        return None
+    try:
+        return hub.folder_with(hub.GPT2, hub.TOKENIZER_FILES)
+    except BadInput:
+        command.say("GPT-2's tokenizer could not be fetched, so the folder has none. --tokenizer FOLDER adds one.")
+        return None
+
+
+def write_folder(model: Model | LlamaModel, folder: Path, source: str, chosen_tokenizer: str | None) -> None:
+    vocab = model.sizes.vocab if isinstance(model, Model) else model.config.get("vocab_size")
+    tokenizer = find_tokenizer(source, chosen_tokenizer, vocab)
+    with staged(folder, replaces=MODEL_FILES) as stage:
+        if isinstance(model, Model):
+            hugging_face_model.write_model(model, stage)
+        else:
+            llama_model.write_model(model, stage)
+        if tokenizer:
+            hub.copy_tokenizer(tokenizer, stage)
+        if not Path(source).is_file():  # How to generate belongs to the model, whoever lends the tokenizer.
+            settings = hub.folder_with(source, ["generation_config.json"]) / "generation_config.json"
+            if settings.is_file():
+                shutil.copyfile(settings, stage / settings.name)
+    summary = model.sizes if isinstance(model, Model) else model
+    print(f"Wrote {folder}: {summary}. Give train_gpt: --model {shlex.quote(str(folder))}")
+
+
+def write_llmc(model: Model, path: Path, precision: str) -> None:
+    with staged(path.parent) as stage:
+        llmc_model.write_model(model, stage / path.name, precision)
+    print(f"Wrote {path}: {model.sizes}. It is for llm.c built with PRECISION={precision.upper()}.")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    source, target = arguments.source, arguments.target
+    to_llmc = target.suffix == ".bin" and not target.is_dir()
+    if arguments.precision and not to_llmc:
+        raise BadInput("--precision goes with a target that ends in .bin. A folder loses no precision.")
+    if arguments.tokenizer and to_llmc:
+        raise BadInput("--tokenizer goes with a folder. An llm.c model file holds no tokenizer.")
+    if target.exists() and Path(source).exists() and target.samefile(source):
+        raise BadInput(f"{target} is the source. Name another place to write to.")
+    for path in [target] if to_llmc else [target / name for name in MODEL_FILES]:
+        if path.exists() and not arguments.force:
+            raise BadInput(f"{path} already exists. Name another place to write to, or add --force.")
+
+    model = open_model(source, to_llmc)
+    if to_llmc and isinstance(model, Model):
+        write_llmc(model, target, arguments.precision or "fp32")
+    else:
+        write_folder(model, target, source, arguments.tokenizer)

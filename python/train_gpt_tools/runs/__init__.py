@@ -1,0 +1,1 @@
+"""Starting runs of train_gpt, and reading what they wrote."""

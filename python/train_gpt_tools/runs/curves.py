@@ -1,0 +1,128 @@
+"""The curves that plot.py draws: reading them from a run, naming the runs of a sweep, and comparing two."""
+
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from train_gpt_tools.command import BadInput
+from train_gpt_tools.runs.metrics import Event, experiment_of, parse_events, printable
+
+MEMORY_PARTS = ("weights", "gradients", "optimizer", "buffers", "activations")
+# The model's name implies these, unless flags override them.
+SHAPE_SETTINGS = ("family", "layers", "heads", "kv_heads", "width", "mlp_width", "context", "vocab")
+LLMC_LINE = re.compile(r"s:(\d+) (trl|tel):(-?(?:\d+\.\d+|nan|inf))\s")
+
+Curve = dict[int, float]
+
+
+@dataclass
+class Run:
+    name: str
+    label: str
+    experiment: dict[str, Any] = field(default_factory=dict)  # Its settings, as of the last resume.
+    steps: dict[int, Event] = field(default_factory=dict)  # From 1, or for a branch from after its checkpoint.
+    val_losses: Curve = field(default_factory=dict)  # By the number of updates before.
+    memory: dict[str, float] = field(default_factory=dict)
+
+    def curve(self, name: str) -> Curve:
+        return {step: number(event[name]) for step, event in self.steps.items() if name in event}
+
+    @property
+    def losses(self) -> Curve:
+        return self.curve("loss")
+
+
+def number(value: float | None) -> float:
+    """Metrics have null where a value was not finite."""
+    return math.nan if value is None else float(value)
+
+
+def read_event(run: Run, event: Event) -> None:
+    if event["event"] == "start" and "stage" in event:
+        run.experiment = experiment_of(event["settings"])
+        run.label = f"stage {event['stage']}, {event['ranks']} rank{'s' * (event['ranks'] > 1)}"
+        if event["settings"]["reduce"] == "native":
+            run.label += ", native"
+    elif event["event"] == "step":
+        run.steps[int(event["step"])] = event
+    elif event["event"] == "val":
+        run.val_losses[int(event["step"])] = number(event["loss"])
+    elif event["event"] == "end" and "bytes_per_rank" in event:
+        run.memory = {part: float(event["bytes_per_rank"][part]) for part in MEMORY_PARTS}
+        run.memory["activations"] += float(event["bytes_per_rank"].get("attention_scratch", 0))
+
+
+def read_run(path: Path) -> Run:
+    file = path
+    if path.is_dir():
+        file = path / "main.log" if not (path / "metrics.jsonl").exists() else path / "metrics.jsonl"
+        if not file.exists():
+            raise BadInput(f"{printable(path)} holds neither metrics.jsonl nor main.log. Name the folder of one run.")
+    name = os.path.normpath(file.parent if file.name in ("metrics.jsonl", "main.log") else file)
+    run = Run(name, name)
+    with file.open(encoding="utf-8", errors="replace") as stream:
+        lines = list(stream)
+    for event in parse_events(lines):
+        with suppress(ValueError, KeyError, TypeError):
+            read_event(run, event)
+    for found in filter(None, map(LLMC_LINE.match, lines)):
+        # llm.c counts steps from 0, and repeats some after a resume. The last value stands.
+        step, loss = int(found[1]), float(found[3])
+        if found[2] == "trl":
+            run.steps[step + 1] = {"loss": loss}
+        else:
+            run.val_losses[step] = loss
+    if not run.losses and not run.val_losses:
+        raise BadInput(f"{printable(file)} has no losses. It should be train_gpt's metrics.jsonl or llm.c's main.log.")
+    return run
+
+
+def varied_settings(experiments: list[dict[str, Any]]) -> list[str]:
+    """The settings that tell these apart. One that some lack, because another release wrote them, does not."""
+
+    def count(*names: str) -> int:
+        return len({tuple(repr(settings.get(name)) for name in names) for settings in experiments})
+
+    shared = [name for name in experiments[0] if all(name in settings for settings in experiments)]
+    varied = [name for name in shared if count(name) > 1]
+    return [name for name in varied if name not in SHAPE_SETTINGS or count("model", name) > count("model")]
+
+
+def show_setting(name: str, value: Any) -> str:
+    if isinstance(value, str) and value.startswith("/"):
+        value = Path(*Path(value).parts[-2:])  # Saved paths are absolute, and their ends say most.
+    shown = "default" if value is None else str(value).lower() if isinstance(value, bool) else value
+    return f"{name.replace('_', '-')} {shown}"
+
+
+def name_apart(runs: list[Run]) -> None:
+    """Labels each run by the settings that differ. Where that is not enough, by its sharding, and then by its path."""
+    known = [run for run in runs if run.experiment]
+    varied = varied_settings([run.experiment for run in known]) if known else []
+    if varied:
+        labels = [", ".join(show_setting(name, run.experiment[name]) for name in varied) for run in known]
+        for run, label in zip(known, labels, strict=True):
+            run.label = label if labels.count(label) == 1 else f"{label}, {run.label}"
+    labels = [run.label for run in runs]
+    for run in runs:
+        if labels.count(run.label) > 1:
+            run.label = run.name
+        run.label = printable(run.label)
+
+
+def differences(run: Run, first: Run) -> Curve:
+    theirs = first.losses
+    return {step: loss - theirs[step] for step, loss in run.losses.items() if step in theirs}
+
+
+def describe(gaps: Curve) -> str:
+    if not gaps:
+        return "no step in common"
+    if not all(map(math.isfinite, gaps.values())):
+        return "not finite"
+    largest = max(map(abs, gaps.values()))
+    return f"within {largest:.2g}" if largest else "identical"
