@@ -3,7 +3,7 @@
 import io
 import json
 import struct
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 import pyarrow
@@ -35,10 +35,38 @@ def read_all(folder):
     return read_split(folder, "val") + read_split(folder, "train")
 
 
+def read_packed_file(path):
+    """Each row as a list of conversations, and each of those as a list of (token, whether it counts)."""
+    header = np.fromfile(path, "<i4", 256)
+    magic, version, count, seq_len, _, _, row_count = header[:7]
+    values = np.fromfile(path, "<u4", offset=1024)
+    tokens, offsets = values[:count].tolist(), values[count:].tolist()
+    assert (magic, version, header[7:].any()) == (20261226, 2, False)
+    assert (len(offsets), offsets[0], offsets[-1]) == (row_count + 1, 0, count)
+    rows = []
+    for begin, end in pairwise(offsets):
+        assert 2 <= end - begin <= seq_len + 1
+        row = []
+        for value in tokens[begin:end]:
+            if value & 2**30:
+                assert value < 2**31
+                row.append([])
+            row[-1].append((value % 2**30, value >= 2**31))
+        rows.append(row)
+    return rows
+
+
+def read_packed(folder, split):
+    return [row for path in sorted(folder.glob(f"{split}*.bin")) for row in read_packed_file(path)]
+
+
 def read_rows(folder, split):
-    """Each row as a list of (token, whether it counts)."""
+    """Each row as a list of (token, whether it counts), in either format."""
     rows = []
     for path in sorted(folder.glob(f"{split}*.bin")):
+        if np.fromfile(path, "<i4", 2)[1] == 2:
+            rows += [list(chain.from_iterable(row)) for row in read_packed_file(path)]
+            continue
         magic, version, count, seq_len, _ = header_of(path)
         values = np.fromfile(path, "<u4", offset=1024)
         assert (magic, version, count) == (20261226, 1, len(values))

@@ -287,7 +287,7 @@ def test_a_second_run_replaces_only_its_own_files(prepare, commands, tmp_path, f
     assert prepare("short", "--val-tokens", 0) == tokens_of("short")
     assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
     (tmp_path / "out" / "other_train.bin").write_text("mine")
-    assert "holds other_train.bin, which prepare.py did not write" in commands.refusal(PREPARE, "input", *flags)
+    assert "holds other_train.bin, which prepare did not write" in commands.refusal(PREPARE, "input", *flags)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])

@@ -139,8 +139,8 @@ def test_a_long_conversation_is_whole_up_to_the_context(run, chat_folder, words)
     records = [chat("a", "~" * 3000), chat("a", "b", "c", "~" * 3000)]
     edit_json(chat_folder / "config.json", model_type="llama", max_position_embeddings=8192)
     assert run.rows(records, *words) == [turn("a", "~" * 3000), turn("a", "b") + turn("c", "~" * 3000)]
-    longest = read_rows(run.out, "train")[1]
-    assert (len(longest) % 8, longest[-8][1]) == (1, True)
+    longest = max(i for i, (_, counts) in enumerate(read_rows(run.out, "train")[1]) if counts)
+    assert json.loads((run.out / "prepared.json").read_text())["seq_len"] == -(-longest // 8) * 8
 
     for limit in ({"max_position_embeddings": 2500}, {"model_type": "mistral", "sliding_window": 2400}):
         edit_json(chat_folder / "config.json", **limit)
@@ -177,13 +177,6 @@ def test_a_conversation_past_the_limit_is_refused_by_its_line(run):
     refusal = run.refusal([chat("a", "b"), chat("a", "é" * 2_500_000)])
     assert "chat.jsonl, line 2 is a conversation of 5,000,0" in refusal
     assert "the limit is 5,000,000" in refusal
-
-
-def test_packing_fills_rows_with_whole_conversations(run):
-    length = len(run.tokenizer.encode(asked("a")).ids) + 3
-    records, rows = [chat("a", letter) for letter in "bcdef"], [turn("a", letter) for letter in "bcdef"]
-    assert run.rows(records, "--pack", "--seq-len", 3 * length - 1) == ["".join(rows[:3]), "".join(rows[3:])]
-    assert run.rows(records, "--pack", "--seq-len", 3 * length - 2) == ["".join(rows[:2]), "".join(rows[2:4]), rows[4]]
 
 
 def test_records_with_a_text_are_documents_unless_asked(run, commands, tokens_of):

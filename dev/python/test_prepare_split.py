@@ -102,7 +102,7 @@ def test_each_input_is_read_once_and_never_the_output(commands, tmp_path, flags,
     for out in ("books/tokens", "books/tokens", "books/other"):
         commands.output(PREPARE, *patterns, *flags, "--out", out, "--val-tokens", 0)
         assert read_all(tmp_path / out) == tokens_of("a.txt", "b.txt", "more/c.txt")
-    assert "is what prepare.py itself wrote" in commands.refusal(PREPARE, "books/tokens", *flags)
+    assert "is what prepare itself wrote" in commands.refusal(PREPARE, "books/tokens", *flags)
 
 
 def test_a_file_name_stays_text_in_the_terminal(commands, flags):

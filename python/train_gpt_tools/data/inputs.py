@@ -17,7 +17,7 @@ RECORD = "prepared.json"  # Lists the files that we wrote, which are the only on
 
 @cache
 def written_in(folder: Path) -> frozenset[str]:
-    """The names of the files in it that a run of prepare.py wrote, even one that was killed."""
+    """The names of the files in it that a run of prepare wrote, even one that was killed."""
     try:
         listed = {RECORD, *json.loads((folder / RECORD).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
@@ -31,7 +31,7 @@ def earlier_result(folder: Path) -> list[str]:
     ours = written_in(folder)
     for name in present:
         if name not in ours and (name in (RECORD, *hub.TOKENIZER_FILES) or re.search(r"(train|val).*\.bin$", name)):
-            raise BadInput(f"--out {folder} holds {name}, which prepare.py did not write. Name another folder.")
+            raise BadInput(f"--out {folder} holds {name}, which prepare did not write. Name another folder.")
     return [name for name in present if name in ours]
 
 
@@ -63,7 +63,7 @@ def files_named(patterns: Iterable[str], but_not: Sequence[Path] = ()) -> list[P
     for pattern in patterns:
         paths = [path for path in _matches(pattern) if path.name not in written_in(path.parent)]
         if not paths:
-            raise BadInput(f"{pattern} is what prepare.py itself wrote. Token files go to train_gpt as --train-data.")
+            raise BadInput(f"{pattern} is what prepare itself wrote. Token files go to train_gpt as --train-data.")
         for path in paths:
             files.setdefault(identity(path), path)
     if files and excluded >= files.keys():

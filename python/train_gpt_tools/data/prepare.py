@@ -4,12 +4,12 @@ It reads plain text, JSON Lines, JSON arrays, CSV, TSV, Parquet, .npy files and 
 documents or conversations.
 
 examples:
-  data/prepare.py book.txt --out runs/data/book
-  data/prepare.py 'crawl/*.jsonl.zst' --field content --out runs/data/crawl
-  data/prepare.py chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --out runs/data/chat
-  data/prepare.py train.bin --format uint16 --out runs/data/from_nanogpt
-  data/prepare.py --dataset roneneldan/TinyStories --out runs/data/stories
-  data/prepare.py --preset fineweb --out runs/data/fineweb
+  train-gpt-tools prepare book.txt --out runs/data/book
+  train-gpt-tools prepare 'crawl/*.jsonl.zst' --field content --out runs/data/crawl
+  train-gpt-tools prepare chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --out runs/data/chat
+  train-gpt-tools prepare train.bin --format uint16 --out runs/data/from_nanogpt
+  train-gpt-tools prepare --dataset roneneldan/TinyStories --out runs/data/stories
+  train-gpt-tools prepare --preset fineweb --out runs/data/fineweb
 """
 
 import argparse
@@ -24,7 +24,8 @@ from pathlib import Path
 
 from train_gpt_tools import command
 from train_gpt_tools.command import BadInput, printable
-from train_gpt_tools.data import inputs, outputs, remote
+from train_gpt_tools.data import inputs, remote, row_output, stream_output
+from train_gpt_tools.data.job import Job, Result, source_name
 from train_gpt_tools.data.layouts import is_conversation
 from train_gpt_tools.data.presets import PRESETS, Preset
 from train_gpt_tools.data.records import Record
@@ -64,7 +65,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--seq-len", metavar="T", type=int, help="the length of a row (the longest conversation's that the model takes)"
     )
-    add("--pack", action="store_true", help="put several in a row; each then sees those before it")
+    add("--pack", action="store_true", help="put several in a row, where they cannot see each other")
+    add("--row-conversations", metavar="N", type=int, help="with --pack, make rows that hold about N each")
     add("--chat-template", metavar="SOURCE", help="chatml, plain, a Jinja file, or a model to take it from")
     add("--chat", action="store_true", help='read conversations even from records that also have a "text"')
     return parser
@@ -81,6 +83,10 @@ def parse_arguments() -> argparse.Namespace:
         raise BadInput("--val-data is validated on whole. Leave out --val-tokens.")
     if arguments.seq_len is not None and not 0 < arguments.seq_len <= MOST_SEQ_LEN:
         raise BadInput(f"--seq-len must be from 1 to {MOST_SEQ_LEN}.")
+    if arguments.row_conversations is not None and arguments.row_conversations < 1:
+        raise BadInput("--row-conversations must be 1 or more.")
+    if arguments.row_conversations and not arguments.pack:
+        raise BadInput("--row-conversations goes with --pack. Without that, a row holds one conversation.")
     try:
         "a".encode(arguments.encoding)
     except LookupError:
@@ -136,25 +142,25 @@ def starts_conversations(first: Item, arguments: argparse.Namespace) -> bool:
     return False
 
 
-def write_files(job: outputs.Job, files: list[Path]) -> outputs.Result:
+def write_files(job: Job, files: list[Path]) -> Result:
     """`files` are all that the job reads, validation included."""
     arguments, items = job.arguments, iter(job.items)
     if (first := next(items, None)) is None:
-        raise BadInput(f"there is no text in {outputs.source_name(arguments)}.")
+        raise BadInput(f"there is no text in {source_name(arguments)}.")
     job = replace(job, items=chain([first], items))
     if starts_conversations(first, arguments):
-        return outputs.write_conversations(job)
+        return row_output.write_conversations(job)
     if arguments.pack or arguments.chat_template:
         command.say("warning: --pack and --chat-template go with conversations, and the input is not read as such.")
     if not isinstance(first, Ids):
-        return outputs.write_documents(job)
+        return stream_output.write_documents(job)
     # Without a tokenizer, a pass of its own finds how wide the ids are. A pipe can be read only once.
     if not arguments.tokenizer and not all(path.is_file() for path in files):
         raise BadInput("token ids from a pipe need --tokenizer, which tells how large they can be.")
-    return outputs.write_ids(job, lambda: file_items(files, reading_of(arguments, job.preset)))
+    return stream_output.write_ids(job, lambda: file_items(files, reading_of(arguments, job.preset)))
 
 
-def report(folder: Path, result: outputs.Result, prefix: str) -> None:
+def report(folder: Path, result: Result, prefix: str, packed: bool) -> None:
     for note in result.notes:
         print(printable(note))
     flags = []
@@ -164,7 +170,8 @@ def report(folder: Path, result: outputs.Result, prefix: str) -> None:
             continue
         size = f"{result.tokens(split):,} tokens"
         if result.seq_len:
-            size = f"{result.rows(split):,} row{'s' * (result.rows(split) > 1)} of {result.seq_len:,} tokens"
+            length = f"up to {result.seq_len:,}" if packed else f"{result.seq_len:,}"
+            size = f"{result.rows(split):,} row{'s' * (result.rows(split) > 1)} of {length} tokens"
         print(f"{split}: {size} in {len(own)} file{'s' * (len(own) > 1)}")
         several = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder / (prefix + split))) + "*.bin"
         flags += [f"--{split}-data", several if len(own) > 1 else str(folder / own[0].name)]
@@ -179,9 +186,10 @@ def main() -> None:
     items = open_source(arguments, preset, files)
     val_items = file_items(val_files, reading_of(arguments, preset)) if val_files else None
     with staged(arguments.out, replaces=inputs.earlier_result(arguments.out)) as stage:
-        result = write_files(outputs.Job(items, val_items, arguments, preset, stage), files + val_files)
+        result = write_files(Job(items, val_items, arguments, preset, stage), files + val_files)
         record: dict[str, object] = {"command": sys.argv[1:], "files": sorted(path.name for path in stage.iterdir())}
-        if result.seq_len:  # scripts/finetune.sh chooses its batch from these.
+        if result.seq_len:  # finetune chooses its batch from these.
             record |= {"seq_len": result.seq_len, "train_rows": result.rows("train"), "val_rows": result.rows("val")}
+            record |= result.facts
         (stage / inputs.RECORD).write_text(json.dumps(record, indent=2) + "\n")
-    report(arguments.out, result, preset.prefix)
+    report(arguments.out, result, preset.prefix, arguments.pack)

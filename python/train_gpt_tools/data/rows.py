@@ -1,10 +1,11 @@
-"""Conversations as rows of T + 1 tokens, from which the trainer takes T inputs and T targets.
+"""Conversations as tokens, with the marks of those that count. A row of T + 1 gives T inputs and T targets.
 
 Memory holds one conversation at a time. A row never ends inside an answer, or the model would learn not to stop.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ class Tally:
     first_cut: str = ""
     longest: int = 0  # Before cutting.
     longest_kept: int = 0
+    longest_record: str = ""  # The place of that one.
+    lengths: Counter[int] = field(default_factory=Counter)  # How many of the kept examples have each length.
     tokens: int = 0
     counted: int = 0
 
@@ -72,13 +75,13 @@ class Tokenised(NamedTuple):
     def size(self) -> int:
         return sum(map(len, self.examples))
 
-    def packed(self) -> Tokens:
+    def to_array(self) -> Tokens:
         """As one array: the key's two halves, the number of examples, their lengths, and then their tokens."""
         header = [*divmod(self.key, 1 << 32), len(self.examples), *map(len, self.examples)]
         return np.concatenate([np.array(header, np.uint32), *self.examples])
 
 
-def unpacked(array: Tokens) -> Tokenised:
+def from_array(array: Tokens) -> Tokenised:
     high, low, count = map(int, array[:3])
     return Tokenised(high << 32 | low, np.split(array[3 + count :], np.cumsum(array[3 : 2 + count])))
 
@@ -156,22 +159,18 @@ class Tokeniser:
                 tally.first_cut = tally.first_cut or conversation.place
             tally.pairs += conversation.preference == "chosen"
             tally.divided += len(kept) > 1
-            tally.longest_kept = max(tally.longest_kept, *map(len, kept))
+            if (length := max(map(len, kept))) > tally.longest_kept:
+                tally.longest_kept, tally.longest_record = length, conversation.place
+            tally.lengths.update(map(len, kept))
             tally.tokens += sum(map(len, kept))
             tally.counted += sum(int(np.count_nonzero(tokens & COUNTED)) for tokens in kept)
 
 
-def make_rows(conversations: Iterable[Tokenised], seq_len: int, pack: bool) -> Iterator[Tokens]:
-    """In the records' order. With `pack`, a row takes examples until the next does not fit. The padding is token 0."""
-    row, used = np.zeros(seq_len + 1, np.uint32), 0
-    for conversation in conversations:
-        for tokens in conversation.examples:
-            if used and (not pack or used + len(tokens) > len(row)):
-                yield row
-                row, used = np.zeros_like(row), 0
-            row[used : used + len(tokens)] = tokens
-            used += len(tokens)
-    if used:
+def padded_rows(examples: Iterable[Tokens], seq_len: int) -> Iterator[Tokens]:
+    """One for each example, in their order. The padding is token 0."""
+    for tokens in examples:
+        row = np.zeros(seq_len + 1, np.uint32)
+        row[: len(tokens)] = tokens
         yield row
 
 

@@ -4,6 +4,7 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,6 +17,7 @@ HEADER_BYTES = 1024
 MOST_TOKENS = 2**31 - 1
 MOST_SEQ_LEN = 1 << 24
 COUNTED = np.uint32(1 << 31)  # In a row, this bit marks a token that counts as a target.
+FIRST = np.uint32(1 << 30)  # In a packed row, this bit marks the first token of a conversation.
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,11 @@ class Layout:
     dtype: str
     fingerprint: int  # Of the tokenizer, or 0.
     seq_len: int = 0  # Of a file of rows.
+    is_packed: bool = False
 
-    def header(self, count: int) -> bytes:
-        words = struct.pack("<4iQ", self.magic, self.version, count, self.seq_len, self.fingerprint)
+    def header(self, count: int, rows: int) -> bytes:
+        packed_rows = rows if self.is_packed else 0
+        words = struct.pack("<4iQi", self.magic, self.version, count, self.seq_len, self.fingerprint, packed_rows)
         return words.ljust(HEADER_BYTES, b"\0")
 
 
@@ -36,8 +40,8 @@ def stream_layout(vocab_size: int, fingerprint: int) -> Layout:
     return Layout(20240520, 1, "<u2", fingerprint) if vocab_size <= 1 << 16 else Layout(20240801, 7, "<u4", fingerprint)
 
 
-def rows_layout(seq_len: int, fingerprint: int) -> Layout:
-    return Layout(20261226, 1, "<u4", fingerprint, seq_len)
+def rows_layout(seq_len: int, fingerprint: int, packed: bool) -> Layout:
+    return Layout(20261226, 2 if packed else 1, "<u4", fingerprint, seq_len, packed)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Shard:
     name: str
     split: str
     tokens: int
+    rows: int = 0
 
 
 class TokenQueue:
@@ -78,27 +83,47 @@ class ShardWriter:
     def __init__(self, folder: Path, layout: Layout, shard_tokens: int, prefix: str, numbered: bool) -> None:
         self.shards: list[Shard] = []
         self._folder, self._layout, self._prefix, self._numbered = folder, layout, prefix, numbered
-        row = layout.seq_len + 1  # A file holds whole rows.
-        self._shard_tokens = max(shard_tokens // row, 1) * row
+        self._shard_tokens = shard_tokens
 
     def write(self, split: str, queue: TokenQueue, most: int = 2**63) -> int:
         """Takes up to `most` tokens from the queue, and returns their number."""
         written = 0
         while written < most and queue.count_up_to(1):
-            number = f"_{len(self.shards):06d}" if self._numbered or written else ""
-            name = f"{self._prefix}{split}{number}.bin"
-            count = self._write_file(self._folder / name, queue.take(min(most - written, self._shard_tokens)))
-            self.shards.append(Shard(name, split, count))
-            written += count
+            self._write_file(split, queue.take(min(most - written, self._shard_tokens)))
+            written += self.shards[-1].tokens
         return written
 
-    def _write_file(self, path: Path, arrays: Iterable[Tokens]) -> int:
-        count = 0
-        with path.open("wb") as file:
+    def write_rows(self, split: str, rows: Iterable[Tokens]) -> None:
+        """A file holds whole rows, and at least one."""
+        for _, numbered in groupby(self._with_file_numbers(rows), key=lambda entry: entry[0]):
+            self._write_file(split, (row for _, row in numbered))
+
+    def _with_file_numbers(self, rows: Iterable[Tokens]) -> Iterator[tuple[int, Tokens]]:
+        number, tokens = 0, 0
+        for row in rows:
+            if tokens + len(row) > self._shard_tokens:
+                number, tokens = number + 1, 0
+            tokens += len(row)
+            yield number, row
+
+    def _write_file(self, split: str, arrays: Iterable[Tokens]) -> None:
+        """In a layout of rows, each array is one row."""
+        is_later = any(shard.split == split for shard in self.shards)
+        number = f"_{len(self.shards):06d}" if self._numbered or is_later else ""
+        name, layout = f"{self._prefix}{split}{number}.bin", self._layout
+        count, rows = 0, 0
+        offsets = bytearray(4)  # Packed rows differ in length, so a table after the tokens says where each begins.
+        with (self._folder / name).open("wb") as file:
             file.write(bytes(HEADER_BYTES))  # Until the count is known, this is no token file.
             for array in arrays:
-                file.write(array.astype(self._layout.dtype, copy=False).tobytes())
+                file.write(array.astype(layout.dtype, copy=False).tobytes())
                 count += len(array)
+                if layout.seq_len:
+                    rows += 1
+                if layout.is_packed:
+                    offsets += struct.pack("<I", count)
+            if layout.is_packed:
+                file.write(offsets)
             file.seek(0)
-            file.write(self._layout.header(count))
-        return count
+            file.write(layout.header(count, rows))
+        self.shards.append(Shard(name, split, count, rows))

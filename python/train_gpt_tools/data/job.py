@@ -1,0 +1,63 @@
+"""What one run of prepare is asked to do, and what it has written."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from train_gpt_tools.command import BadInput
+from train_gpt_tools.data.documents import Piece
+from train_gpt_tools.data.presets import Preset
+from train_gpt_tools.data.records import Record
+from train_gpt_tools.data.shards import (
+    Layout,
+    Shard,
+    ShardWriter,
+)
+from train_gpt_tools.data.sources import Item
+from train_gpt_tools.data.token_ids import Ids
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to read, and where to write it."""
+
+    items: Iterable[Item]
+    val_items: Iterable[Item] | None  # From --val-data.
+    arguments: Namespace
+    preset: Preset
+    folder: Path
+
+    def writer(self, layout: Layout) -> ShardWriter:
+        return ShardWriter(self.folder, layout, self.arguments.shard_tokens, self.preset.prefix, self.preset.numbered)
+
+
+@dataclass(frozen=True)
+class Result:
+    shards: list[Shard]
+    seq_len: int = 0  # Of rows.
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, int | str] = field(default_factory=dict)  # About rows, for prepared.json.
+
+    def tokens(self, split: str) -> int:
+        return sum(shard.tokens for shard in self.shards if shard.split == split)
+
+    def rows(self, split: str) -> int:
+        return sum(shard.rows for shard in self.shards if shard.split == split)
+
+
+def only(items: Iterable[Item], kinds: tuple[type, ...], name: str) -> Iterator[Any]:
+    for item in items:
+        if not isinstance(item, kinds):
+            other = {Piece: "plain text", Record: "records", Ids: "token ids"}[type(item)]
+            raise BadInput(f"the input is read as {name}, but has {other} too. Prepare each kind in its own run.")
+        yield item
+
+
+def source_name(arguments: Namespace) -> str:
+    return str(", ".join(arguments.inputs) or arguments.dataset or arguments.preset)
+
+
+def leaves_none(job: Job, total: str) -> BadInput:
+    return BadInput(f"--val-tokens {job.arguments.val_tokens} leaves none of the {total} to train on. Lower it.")
