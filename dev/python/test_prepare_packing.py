@@ -51,7 +51,7 @@ def test_packed_files_hold_the_unpacked_conversations_and_are_the_same_each_time
     records = of_lengths(run, long_tailed(60))
     run.rows(records)
     alone, unpacked = {split: read_rows(run.out, split) for split in ("train", "val")}, facts(run)
-    words = ("--pack", "--row-conversations", 4, "--shard-tokens", 1000)
+    words = ("--row-conversations", 4, "--shard-tokens", 1000)
     run.rows(records, *words)
     for split, rows in alone.items():
         packed = [conversation for row in read_packed(run.out, split) for conversation in row]
@@ -85,7 +85,8 @@ def test_one_very_long_conversation_leaves_the_other_rows_short(run, chat_folder
     records = of_lengths(run, [*[100] * 5, 6001, *[100] * 25])
     run.rows(records, *PACK_ALL)
     assert packed_lengths(run) == [[100] * 20, [6001], [100] * 10]
-    assert (facts(run)["seq_len"], facts(run)["longest_record"]) == (6000, "chat.jsonl, line 6")
+    assert facts(run)["seq_len"] == 6000
+    assert (facts(run)["longest_record"], facts(run)["longest_tokens"]) == ("chat.jsonl, line 6", 6001)
     assert "the longest, which is chat.jsonl, line 6, with 6,001. --seq-len" in run.output
 
     run.rows(records, *PACK_ALL, "--row-conversations", 3)
@@ -112,6 +113,7 @@ def test_only_one_group_is_read_ahead(length):
     assert next(numbers) == min(packing.GROUP_CONVERSATIONS, packing.GROUP_TOKENS // length)
 
 
-def test_bad_numbers_of_conversations(run):
-    assert "must be 1 or more" in run.refusal([chat("a", "b")], "--pack", "--row-conversations", 0)
-    assert "goes with --pack" in run.refusal([chat("a", "b")], "--row-conversations", 2)
+def test_a_number_of_conversations_implies_packing_and_leaves_text_alone(run, prepare, tokens_of):
+    assert "must be 1 or more" in run.refusal([chat("a", "b")], "--row-conversations", 0)
+    assert prepare("Some text.", "--row-conversations", 2) == tokens_of("Some text.")
+    assert prepare.errors == ""

@@ -39,6 +39,7 @@ class Result:
     seq_len: int = 0  # Of rows.
     notes: list[str] = field(default_factory=list)
     facts: dict[str, int | str] = field(default_factory=dict)  # About rows, for prepared.json.
+    is_packed: bool = False
 
     def tokens(self, split: str) -> int:
         return sum(shard.tokens for shard in self.shards if shard.split == split)

@@ -66,7 +66,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--seq-len", metavar="T", type=int, help="the length of a row (the longest conversation's that the model takes)"
     )
     add("--pack", action="store_true", help="put several in a row, where they cannot see each other")
-    add("--row-conversations", metavar="N", type=int, help="with --pack, make rows that hold about N each")
+    add("--row-conversations", metavar="N", type=int, help="pack them, about N in a row; no effect on text")
     add("--chat-template", metavar="SOURCE", help="chatml, plain, a Jinja file, or a model to take it from")
     add("--chat", action="store_true", help='read conversations even from records that also have a "text"')
     return parser
@@ -85,8 +85,6 @@ def parse_arguments() -> argparse.Namespace:
         raise BadInput(f"--seq-len must be from 1 to {MOST_SEQ_LEN}.")
     if arguments.row_conversations is not None and arguments.row_conversations < 1:
         raise BadInput("--row-conversations must be 1 or more.")
-    if arguments.row_conversations and not arguments.pack:
-        raise BadInput("--row-conversations goes with --pack. Without that, a row holds one conversation.")
     try:
         "a".encode(arguments.encoding)
     except LookupError:
@@ -160,7 +158,7 @@ def write_files(job: Job, files: list[Path]) -> Result:
     return stream_output.write_ids(job, lambda: file_items(files, reading_of(arguments, job.preset)))
 
 
-def report(folder: Path, result: Result, prefix: str, packed: bool) -> None:
+def report(folder: Path, result: Result, prefix: str) -> None:
     for note in result.notes:
         print(printable(note))
     flags = []
@@ -170,7 +168,7 @@ def report(folder: Path, result: Result, prefix: str, packed: bool) -> None:
             continue
         size = f"{result.tokens(split):,} tokens"
         if result.seq_len:
-            length = f"up to {result.seq_len:,}" if packed else f"{result.seq_len:,}"
+            length = f"up to {result.seq_len:,}" if result.is_packed else f"{result.seq_len:,}"
             size = f"{result.rows(split):,} row{'s' * (result.rows(split) > 1)} of {length} tokens"
         print(f"{split}: {size} in {len(own)} file{'s' * (len(own) > 1)}")
         several = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder / (prefix + split))) + "*.bin"
@@ -192,4 +190,4 @@ def main() -> None:
             record |= {"seq_len": result.seq_len, "train_rows": result.rows("train"), "val_rows": result.rows("val")}
             record |= result.facts
         (stage / inputs.RECORD).write_text(json.dumps(record, indent=2) + "\n")
-    report(arguments.out, result, preset.prefix, arguments.pack)
+    report(arguments.out, result, preset.prefix)

@@ -55,12 +55,12 @@ def _held_out_conversations(spool: Spool, tally: rows.Tally, job: Job) -> tuple[
 
 def _row_lengths(arguments: Namespace, most: int, lengths: Counter[int], longest: int) -> tuple[int, int]:
     """The files' T, and the tokens up to which a row is filled. Neither lets a row have more than `most` inputs."""
-    if not arguments.pack:
-        room = 0
-    elif arguments.row_conversations:
+    if arguments.row_conversations:
         room = min(packing.room_for(arguments.row_conversations, lengths), most + 1)
-    else:
+    elif arguments.pack:
         room = (arguments.seq_len or min(packing.DEFAULT_SEQ_LEN, most)) + 1
+    else:
+        room = 0
     inputs = max(room, longest) - 1
     rounded = -(-inputs // 8) * 8  # Matrix products like multiples of 8.
     return arguments.seq_len or min(rounded, most), room
@@ -78,6 +78,7 @@ def _note_on_long_ones(room: int, longest: rows.Tally) -> list[str]:
 
 def write_conversations(job: Job) -> Result:
     arguments = job.arguments
+    is_packed = arguments.pack or arguments.row_conversations is not None
     vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2, for_chat=True)
     template = Template(vocabulary, arguments.chat_template)
     vocabulary.save(job.folder)
@@ -116,10 +117,10 @@ def write_conversations(job: Job) -> Result:
         held_out = (each for each in map(rows.from_array, spool.read()) if each.key in keys)
         val = chain(map(rows.from_array, val_spool.read()), held_out)
         train = (each for each in map(rows.from_array, spool.read(for_the_last_time=True)) if each.key not in keys)
-        writer = job.writer(rows_layout(seq_len, vocabulary.fingerprint(), arguments.pack))
+        writer = job.writer(rows_layout(seq_len, vocabulary.fingerprint(), is_packed))
         for part, conversations in (("val", val), ("train", train)):
             examples = counted(part, conversations)
-            made = packing.packed_rows(examples, room) if arguments.pack else rows.padded_rows(examples, seq_len)
+            made = packing.packed_rows(examples, room) if is_packed else rows.padded_rows(examples, seq_len)
             writer.write_rows(part, made)
 
     notes = ["The first conversation, with the counted tokens in [[ ]]:", example, "", *template.notes]
@@ -127,4 +128,9 @@ def write_conversations(job: Job) -> Result:
     if job.val_items is not None:
         notes += ["In --val-data:", *of_val.tally.summary(most)]
     notes += _note_on_long_ones(room, longest) + no_validation
-    return Result(writer.shards, seq_len, notes, {**totals, "longest_record": longest.longest_record})
+    facts: dict[str, int | str] = {
+        **totals,
+        "longest_record": longest.longest_record,
+        "longest_tokens": longest.longest_kept,
+    }
+    return Result(writer.shards, seq_len, notes, facts, is_packed)
