@@ -1,86 +1,56 @@
-"""What scripts/finetune.sh asks of the trainer. A stand-in records the flags, so GPUs' defaults are tested too."""
-
-import json
-from pathlib import Path
+"""The batch and the rate that finetune chooses, on GPUs too."""
 
 import pytest
-from prepared import header_of, json_lines, read_all, read_rows
 
-FINETUNE = "scripts/finetune.sh"
-EXAMPLE = Path(__file__).resolve().parents[2] / "data" / "chat_example.jsonl"
-STAND_IN = """#!/bin/sh
-if [ "$4" = --plan ]; then echo "device: $6, as asked"; else printf '%s\\n' "$@" > asked.txt; fi
-"""
+from train_gpt_tools.runs import finetune_choices as choices
+from train_gpt_tools.runs.finetune_arguments import parse_arguments
+from train_gpt_tools.runs.finetune_choices import Batch, Conversations
 
 
-@pytest.fixture
-def finetune(commands, tmp_path):
-    """Returns the flags that the trainer got. As there, the last of a repeated flag counts."""
-    (tmp_path / "launcher").write_text(STAND_IN)
-    (tmp_path / "launcher").chmod(0o755)
-    commands.environment |= {"LAUNCH": "./launcher", "TRAIN_GPT": "./launcher"}
-
-    def run(*words, device="cpu"):
-        commands.output(FINETUNE, *words, "--device", device, "--out", "run")
-        flags = (tmp_path / "asked.txt").read_text().splitlines()[3:]
-        return dict(zip(flags[::2], flags[1::2], strict=True))
-
-    return run
-
-
-def write_config(folder, **settings):
-    """The script reads no weights, so an empty index stands for them."""
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "hidden_size": 576} | settings))
-    (folder / "model.safetensors.index.json").write_text("{}")
-
-
-def write_conversations(path, count):
-    path.write_text(json_lines({"prompt": f"Say {number}.", "completion": str(number)} for number in range(count)))
+def unpacked(count, length):
+    return Conversations(count, count * length, count, length, is_packed=False)
 
 
 @pytest.mark.parametrize(
-    ("count", "device", "rows", "micro_batch", "batch", "steps"),
-    [(1, "cpu", 1, 1, 1, 3), (20, "cpu", 18, 1, 2, 27), (600, "cpu", 540, 4, 8, 203), (600, "cuda", 540, 2, 16, 102)],
+    ("device", "count", "length", "micro_batch", "rows", "in_a_row"),
+    [
+        ("cpu", 1, 64, 1, 1, 1),
+        ("cpu", 18, 64, 1, 2, 2),
+        ("cpu", 540, 64, 1, 8, 4),
+        ("cpu", 540, 2000, 1, 8, 1),
+        ("cuda", 18, 64, 1, 2, 1),
+        ("cuda", 540, 64, 2, 16, 2),
+        ("cuda", 5000, 64, 4, 32, 4),
+        ("cuda", 5000, 2000, 2, 16, 2),
+    ],
 )
-def test_conversations_get_three_epochs(
-    finetune, tmp_path, chat_folder, count, device, rows, micro_batch, batch, steps
-):
-    write_config(chat_folder)
-    write_conversations(tmp_path / "chat.jsonl", count)
-    asked = finetune("chat", "chat.jsonl", device=device)
-    train_rows = read_rows(tmp_path / "run" / "tokens", "train")
-    assert len(train_rows) == rows
-    numbers = [int(asked[flag]) for flag in ("--micro-batch", "--batch-tokens", "--steps")]
-    assert numbers == [micro_batch, batch * (len(train_rows[0]) - 1), steps]
-    assert (asked["--model"], asked["--lr"], asked["--export"]) == ("chat", "1e-4", "run/model")
-    assert asked.get("--val-data") == ("run/tokens/val_000000.bin" if count > 1 else None)
-    assert not {"--seq-len", "-n", "--checkpoint-every"} & set(asked)
+def test_a_step_holds_as_many_conversations_packed_as_not(device, count, length, micro_batch, rows, in_a_row):
+    data = unpacked(count, length)
+    assert choices.conversations_batch(device, data, None, None) == Batch(length, micro_batch, rows)
+    assert choices.row_conversations(device, data, 1) == in_a_row
+    packed = Conversations(count, data.tokens, count // in_a_row, length * in_a_row, is_packed=True)
+    assert choices.conversations_batch(device, packed, None, None) == Batch(packed.seq_len, 1, rows // in_a_row)
 
 
-def test_each_flag_reaches_its_program(finetune, tmp_path, chat_folder):
-    write_config(chat_folder, hidden_size=4096, max_position_embeddings=8192)
-    for_prepare = ("--pack", "--chat-template=plain", "--val-tokens", 0)
-    asked = finetune("chat", EXAMPLE, *for_prepare, "--epochs", 5, "-t", 256, "-b", 2, "--batch-tokens", 512)
-    tokens = tmp_path / "run" / "tokens"
-    assert header_of(tokens / "train_000000.bin")[3] == 256
-    assert "Assistant:" in (tokens / "chat_template.jinja").read_text()
-    rows = len(read_rows(tokens, "train"))
-    assert rows < 35
-    assert (asked["--micro-batch"], asked["--lr"], int(asked["--steps"])) == ("2", "1e-5", (5 * rows + 1) // 2)
-    assert not {"--pack", "--val-tokens", "--epochs", "--val-data"} & set(asked)
+def test_a_batch_that_the_user_gives_is_kept():
+    packed = Conversations(400, 20_000, 100, 1000, is_packed=True)
+    assert choices.conversations_batch("cpu", packed, 2, 4000) == Batch(1000, 2, 4)
+    assert choices.conversations_batch("cpu", packed, None, 1024).rows == 5  # They have 200 tokens on average.
+    assert choices.row_conversations("cpu", unpacked(400, 50), micro_batch=4) == 2
+    assert choices.text_batch(128, None, 512) == Batch(128, 2, 4)
+    assert choices.text_batch(128, 4, None) == Batch(128, 4, 32)
 
 
-def test_text_in_another_field_for_a_llama(finetune, tmp_path, chat_folder, tokens_of):
-    write_config(chat_folder, max_position_embeddings=64)
-    (tmp_path / "notes.jsonl").write_text(json_lines([{"my body": "the king and the queen"}] * 2000))
-    asked = finetune("chat", "notes.jsonl", "--field", "my body")
-    assert read_all(tmp_path / "run" / "tokens") == [*tokens_of("the king and the queen")[1:], 0] * 2000
-    assert (asked["--seq-len"], asked["--micro-batch"], asked["--val-every"]) == ("64", "2", "25")
-    assert "--field" not in asked
+def test_wider_models_get_lower_rates():
+    assert [choices.learning_rate("llama", width) for width in (576, 2048, 4096)] == ["1e-4", "3e-5", "1e-5"]
 
 
-def test_a_llama_without_a_tokenizer_does_not_get_gpt2s(finetune, commands, tmp_path, chat_folder):
-    (tmp_path / "bare").mkdir()
-    write_config(tmp_path / "bare")
-    assert "with --tokenizer" in commands.refusal(FINETUNE, "bare", EXAMPLE)
-    assert finetune("bare", EXAMPLE, "--tokenizer", chat_folder)["--model"] == "bare"
+def test_each_flag_reaches_its_program():
+    ours = ["--epochs=5", "--no-pack", "-o", "run", "--val-data", "val.jsonl"]
+    for_train = ["-t", "256", "-x", "-1", "--lr=1e-3", "--keep-every", "7", "--val-every", "3", "-b2"]
+    arguments = parse_arguments(["model", "data", *for_train, "--field", "my body", *ours, "--chat"])
+    assert (arguments.epochs, arguments.pack, arguments.export) == (5, False, "run/model")
+    assert (arguments.prepare_flags, arguments.val_data) == (["--chat", "--field=my body"], ["val.jsonl"])
+    assert arguments.train_flags == for_train
+    assert (arguments.given.seq_len, arguments.given.micro_batch, arguments.given.keep) == (256, 2, None)
+    assert parse_arguments(["model", "data", "-j", "val.bin"]).train_flags == ["--val-data", "val.bin"]

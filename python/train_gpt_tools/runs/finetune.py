@@ -1,0 +1,200 @@
+"""Fine-tunes a pretrained model on text or on conversations, and writes its best epoch as a Hugging Face folder.
+
+A new run claims its folder, prepares the data, chooses a batch, checks that it fits, fetches the weights and trains.
+The modules named finetune_* beside this one each do one of those jobs.
+"""
+
+import json
+import math
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from train_gpt_tools.command import BadInput, printable
+from train_gpt_tools.runs import finetune_choices as choices
+from train_gpt_tools.runs import finetune_folder as folder
+from train_gpt_tools.runs import launch
+from train_gpt_tools.runs.finetune_arguments import Arguments, parse_arguments
+from train_gpt_tools.runs.finetune_epochs import Run, counted
+from train_gpt_tools.runs.finetune_inputs import Data, Model, make_data, open_model, with_weights
+from train_gpt_tools.runs.finetune_jobs import Trainer
+
+ALL = 2**31 - 1  # As --val-batches. train_gpt stops at the end of the validation data.
+
+
+@dataclass(frozen=True)
+class NewRun:
+    model: Model
+    data: Data
+    batch: choices.Batch
+    epoch_steps: int
+    flags: list[object]  # For train_gpt, the data's first. They lack --model, --out and --export.
+    plan: launch.Plan
+
+
+def choose_batch(arguments: Arguments, model: Model, data: Data, device: str) -> tuple[choices.Batch, int]:
+    """Returns the rows of an epoch too."""
+    given = arguments.given
+    if data.conversations:
+        batch = choices.conversations_batch(device, data.conversations, given.micro_batch, given.batch_tokens)
+        return batch, data.conversations.rows
+    context = model.config.get("max_position_embeddings") or model.config.get("n_positions") or 1024
+    seq_len = given.seq_len or min(choices.TEXT_SEQ_LEN[device], context)
+    # With one row in a step, train_gpt's "one epoch" counts the rows.
+    one_by_one = [*choices.Batch(seq_len, 1, 1).flags(), "--steps", -1]
+    rows = launch.plan(["--model", model.folder, *data.flags, *arguments.train_flags, *one_by_one])["settings"]["steps"]
+    return choices.text_batch(seq_len, given.micro_batch, given.batch_tokens), rows
+
+
+def saves_milestones(arguments: Arguments) -> bool:
+    return arguments.given.checkpoint_every != "0" and arguments.given.keep_every is None
+
+
+def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
+    """Prepares the data in `out`, and settles every flag. It needs no weights."""
+    model = open_model(arguments.model, out)
+    shape = launch.plan(["--model", model.folder, "--device", device, "--seq-len", 1])["settings"]
+    data = make_data(arguments, model, device, out)
+    batch, rows = choose_batch(arguments, model, data, device)
+    epoch_steps = math.ceil(rows / batch.rows)
+    steps = (arguments.epochs or choices.EPOCHS) * epoch_steps
+
+    flags = [
+        *data.flags,
+        *batch.flags(),
+        "--steps",
+        steps,
+        "--lr",
+        choices.learning_rate(shape["family"], shape["width"]),
+    ]
+    flags += ["--val-every", epoch_steps, "--val-batches", ALL, "--keep", 1]
+    if saves_milestones(arguments):
+        flags += ["--keep-every", epoch_steps]
+    if data.conversations:
+        flags += ["--generate", 0]  # A sample without a question says nothing about a chat model.
+    elif (asked := arguments.given.steps or "").isdecimal():
+        # A few steps on a long text should not spend most of their time on validation.
+        flags += ["--val-batches", max(8, int(asked) * batch.rows // batch.micro_batch)]
+    flags += arguments.train_flags
+    if data.conversations and data.conversations.is_packed and arguments.given.batch_tokens:
+        flags += ["--batch-tokens", batch.tokens()]  # The user's has been rounded to whole rows.
+    return NewRun(model, data, batch, epoch_steps, flags, launch.plan(["--model", model.folder, *flags], ranks))
+
+
+def announce(run: NewRun) -> str:
+    steps = run.plan["settings"]["steps"]
+    epochs, rest = divmod(steps, run.epoch_steps)
+    length = f"{steps / run.epoch_steps:.3g} epochs" if rest else counted(epochs, "epoch")
+    step = counted(run.batch.tokens(), "token")
+    if chats := run.data.conversations:
+        step = "about " + counted(round(run.batch.rows * chats.count / chats.rows), "conversation")
+    sentence = (
+        f"Fine-tuning for {length}: {counted(steps, 'step')} of {step}, at a rate of {run.plan['settings']['lr']:g}."
+    )
+    return printable(f"{run.data.report}\n\n{sentence}".lstrip())
+
+
+def advice_on_longest(run: NewRun, ranks: int) -> str | None:
+    """Memory is planned for the longest row. If shorter rows would not fit either, train_gpt says what would."""
+    if run.plan["fits"] or not run.data.conversations:
+        return None
+    longest = run.batch.seq_len
+    without_data = run.flags[len(run.data.flags) :]  # The files would insist on their own length of a row.
+
+    def fits(seq_len: int, *more: object) -> bool:
+        batch = choices.Batch(seq_len, run.batch.micro_batch, run.batch.rows)
+        flags = ["--model", run.model.folder, *without_data, *batch.flags(), *more]
+        return bool(launch.plan(flags, ranks)["fits"])
+
+    typical = run.data.conversations.tokens // run.data.conversations.count
+    shorter = (1 << power for power in reversed(range(longest.bit_length())) if typical // 2 < 1 << power < longest)
+    seq_len = next(filter(fits, shorter), None)
+    if seq_len is None:
+        return None
+    whole = "Add --recompute block, which keeps it whole, or" if fits(longest, "--recompute", "block") else "Add"
+    return (
+        f"rows of {longest:,} tokens do not fit in memory. The longest conversation is {run.data.longest_record}. "
+        f"{whole} --seq-len {seq_len}, which cuts longer ones at a whole turn or drops them."
+    )
+
+
+def show_plan(arguments: Arguments, device: str, ranks: int) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = set_up(arguments, device, ranks, Path(scratch))
+        if arguments.json:
+            print(json.dumps(run.plan))
+            return 0
+        print(announce(run))
+        if chats := run.data.conversations:
+            full = chats.tokens / (chats.rows * (chats.seq_len + 1))
+            print(f"The rows are {full:.0%} full, and the time below is for full ones.")
+        print(flush=True)
+        status = launch.train(1, ["--model", run.model.folder, "--ranks", ranks, *run.flags, "--plan"])
+        if advice := advice_on_longest(run, ranks):
+            print(printable(f"\nThe {advice}"))
+        return status
+
+
+def start(arguments: Arguments, device: str, ranks: int) -> tuple[list[object], folder.Record, int]:
+    """Returns the flags of the first job, the run's record and its steps."""
+    run = set_up(arguments, device, ranks, arguments.out)
+    if advice := advice_on_longest(run, ranks):
+        raise BadInput(f"the {advice}")
+    print(announce(run), flush=True)
+    record = folder.Record(
+        model=folder.name_of(arguments.model),
+        data=arguments.data,
+        checksum=folder.checksum_of([arguments.data]),
+        val_checksum=folder.checksum_of(arguments.val_data),
+        prepare_flags=arguments.prepare_flags,
+        pack=arguments.pack is not False,
+        epoch_steps=run.epoch_steps,
+        batch_tokens=run.batch.tokens(),
+        prunes=saves_milestones(arguments) and arguments.given.keep is None,
+    )
+    weights = with_weights(arguments.model, run.model, arguments.out)
+    return ["--model", weights, *run.flags], record, run.plan["settings"]["steps"]
+
+
+def resume(arguments: Arguments) -> tuple[list[object], folder.Record | None, int]:
+    """Returns what `start` does."""
+    if not arguments.resume:
+        raise BadInput(f"{arguments.out} already holds a run. Add --resume to continue it, or name another --out.")
+    record = folder.read_record(arguments.out)
+    folder.check_resume(arguments, record)
+    flags: list[object] = ["--resume"]
+    if record and arguments.epochs:
+        flags += ["--steps", arguments.epochs * record.epoch_steps]
+    flags += arguments.train_flags
+    settings = launch.plan([*flags, "--out", arguments.out])["settings"]
+    if record and arguments.epochs and arguments.given.steps is None:
+        if settings["batch_tokens"] != record.batch_tokens:
+            raise BadInput("the run's batch size has changed, and with it an epoch's steps. Use --steps, not --epochs.")
+        if settings["steps"] < max(folder.checkpoints(arguments.out)):
+            raise BadInput(f"the run in {arguments.out} is already past --epochs {arguments.epochs}.")
+    if record:
+        record.prunes = record.prunes and saves_milestones(arguments) and arguments.given.keep is None
+    return flags, record, settings["steps"]
+
+
+def main() -> int:
+    arguments = parse_arguments(sys.argv[1:])
+    # Only train_gpt knows whether it can use a GPU. Asking also finds a missing executable before any download.
+    device = launch.plan(["--device", arguments.given.device or "auto"])["device"]
+    # On a CPU one rank uses every core. Several would wait for whichever has the longest row.
+    ranks = launch.ranks(1 if device == "cpu" else None)
+    if arguments.plan and arguments.resume and folder.checkpoints(arguments.out):
+        flags = [*resume(arguments)[0], "--out", arguments.out, "--plan"]
+        return launch.train(1, ["--ranks", ranks, *flags, *(["--json"] if arguments.json else [])])
+    if arguments.plan:
+        return show_plan(arguments, device, ranks)
+
+    with folder.claimed(arguments.out):
+        is_started = bool(folder.checkpoints(arguments.out))
+        flags, record, steps = resume(arguments) if is_started else start(arguments, device, ranks)
+        if record:
+            record.write(arguments.out)
+        trainer = Trainer(ranks)
+        with trainer.passing_on_stops():
+            return Run(arguments, trainer, record, steps).train(flags)

@@ -1,0 +1,142 @@
+"""The command line of finetune. Each flag goes to finetune itself, to prepare or to train_gpt."""
+
+import argparse
+import re
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from train_gpt_tools.command import BadInput
+
+PREPARE_SWITCHES = ("--paragraphs", "--no-quotes", "--chat")
+PREPARE_OPTIONS = (
+    *("--field", "--fields", "--format", "--encoding", "--separator"),
+    *("--tokenizer", "--val-tokens", "--chat-template"),
+)
+
+HELP = """usage: {program} MODEL DATA [FLAG...]
+
+Fine-tunes a pretrained model on text or on conversations, and writes its best epoch as a Hugging Face folder.
+
+  MODEL            a name on the Hugging Face hub, a Hugging Face folder or an llm.c model file
+  DATA             a file, a folder or a quoted glob, in any form that prepare reads
+  --epochs N       the passes over the data (3)
+  --val-data FILE  validate on this, which is prepared like DATA, and hold nothing out
+  --no-pack        give each conversation a row of its own; --pack is the default
+  --out FOLDER     for the run and its model (runs/finetune-DATE-TIME)
+  --resume         continue the run in --out
+  --plan           say what the run would take, and fetch no weights
+
+These go to prepare: --field, --fields, --format, --encoding, --paragraphs, --separator, --no-quotes, --tokenizer,
+--val-tokens, --chat and --chat-template. --seq-len goes to both prepare and train_gpt. Any other flag goes to
+train_gpt, and overrides the choice made here, as --steps 20 and --lr 3e-5 do.
+
+RANKS sets the number of ranks (one for each GPU, or 1)."""
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes the flags that it knows out of a command line, and leaves the others as they are."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(re.sub(r"^argument (\S+): expected one argument", r"\1 needs a value", message) + ".")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    model: str
+    data: str
+    val_data: list[str]
+    epochs: int | None
+    pack: bool | None  # None unless --pack or --no-pack is given.
+    out: Path
+    export: str
+    resume: bool
+    plan: bool
+    json: bool
+    stop_after: int | None
+    trace_flags: list[str]  # For the first job of the run alone.
+    prepare_flags: list[str]
+    train_flags: list[str]  # For every job of the run. They go last, because the last of a repeated flag counts.
+    given: argparse.Namespace  # Those of train_flags on which our own choices depend. The others are None.
+
+
+def _count(flag: str, word: str | None, least: int = 1, advice: str = "") -> int | None:
+    if word is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}", word) or int(word) < least:
+        raise BadInput(f"{flag} takes a whole number from {least} up.{advice}")
+    return int(word)
+
+
+def _look_at(train_flags: list[str]) -> argparse.Namespace:
+    parser = Parser()
+    sizes = {"seq_len": "-t", "micro_batch": "-b", "batch_tokens": "-d"}
+    for name, short in sizes.items():
+        parser.add_argument("--" + name.replace("_", "-"), short)
+    for names in (("--checkpoint-every", "-n"), ("--steps", "-x"), ("--keep",), ("--keep-every",), ("--device",)):
+        parser.add_argument(*names)
+    parser.add_argument("--trust-data", action="store_true")
+    given = parser.parse_known_args(train_flags)[0]
+    for name in sizes:
+        setattr(given, name, _count("--" + name.replace("_", "-"), getattr(given, name)))
+    return given
+
+
+def _own_parser() -> Parser:
+    parser = Parser()
+    add = parser.add_argument
+    for flag in ("--epochs", "--export", "--stop-after", "--trace"):
+        add(flag)
+    for flag in ("--resume", "--plan", "--json", *PREPARE_SWITCHES):
+        add(flag, action="store_true")
+    for flag in PREPARE_OPTIONS:
+        add(flag, action="append", default=[])
+    add("--val-data", "-j", action="append", default=[])
+    add("--pack", action=argparse.BooleanOptionalAction)
+    add("--out", "-o")
+    return parser
+
+
+def parse_arguments(words: list[str]) -> Arguments:
+    program = Path(sys.argv[0]).name
+    if "--help" in words or "-h" in words:
+        print(HELP.format(program=program))
+        sys.exit(0)
+    if len(words) < 2 or any(word.startswith("-") for word in words[:2]):
+        raise BadInput(f"name a model and a text, or a file of conversations: {program} MODEL DATA [FLAG...]")
+    own, train_flags = _own_parser().parse_known_args(words[2:])
+    if own.json and not own.plan:
+        raise BadInput("--json goes with --plan.")
+    if own.resume and not own.out:
+        raise BadInput("--resume needs the --out of the run that is to continue.")
+
+    values = {"--" + name.replace("_", "-"): value for name, value in vars(own).items()}
+    prepare_flags = [flag for flag in PREPARE_SWITCHES if values[flag]]
+    prepare_flags += [f"{flag}={value}" for flag in PREPARE_OPTIONS for value in values[flag]]
+    # Token files are ready for train_gpt as they are. With --format, a .bin holds bare ids, which prepare reads.
+    if len(own.val_data) == 1 and own.val_data[0].endswith(".bin") and not own.format:
+        train_flags += ["--val-data", own.val_data.pop()]
+
+    out = Path(own.out or time.strftime("runs/finetune-%Y%m%d-%H%M%S"))
+    return Arguments(
+        model=words[0],
+        data=words[1],
+        val_data=own.val_data,
+        epochs=_count("--epochs", own.epochs, advice=" For part of an epoch, use --steps."),
+        pack=own.pack,
+        out=out,
+        export=str(out / "model") if own.export is None else own.export,
+        resume=own.resume,
+        plan=own.plan,
+        json=own.json,
+        stop_after=_count("--stop-after", own.stop_after, least=0),
+        trace_flags=["--trace", own.trace] if own.trace else [],
+        prepare_flags=prepare_flags,
+        train_flags=train_flags,
+        given=_look_at(train_flags),
+    )
