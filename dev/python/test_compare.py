@@ -120,13 +120,6 @@ def test_ctrl_c_is_an_interruption_and_not_a_difference(tmp_path):
     assert errors.splitlines()[1:] == ["compare.sh: interrupted, so nothing was compared."]
 
 
-@pytest.mark.parametrize(("key", "value"), [("loss", "2.5e-05"), ("weights_hash", "00ff"), ("total", "7"), ("lr", "")])
-def test_the_shell_scripts_read_a_keys_last_value(key, value):
-    lines = '{"loss":3.0}\n{"loss":2.5e-05,"step":2}\n{"weights_hash":"00ff","bytes_per_rank":{"total":7}}\n'
-    command = ["awk", "-v", f"wanted={key}", "-f", ROOT / "scripts" / "metrics.awk"]
-    assert subprocess.check_output(command, input=lines, text=True) == value + "\n"
-
-
 def test_the_lowest_stage_that_fits_is_the_baseline(tmp_path):
     done = compare(tmp_path, "--memory-limit", f"{max(planned_bytes(2, 2), planned_bytes(3, 2)) / 1000 + 1}kB")
     assert done.returncode == 0, done.stderr

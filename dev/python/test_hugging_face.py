@@ -50,6 +50,10 @@ FORMS = {
     "with old mask buffers": lambda w: prefixed(w | MASKS | {"h.0.attn.masked_bias": torch.tensor(-1e4)}),
     "with a duplicate head": lambda w: prefixed(w) | {"lm_head.weight": w["wte.weight"].clone()},
     "from torch.compile": lambda w: {f"_orig_mod.{name}": tensor for name, tensor in prefixed(w).items()},
+    "from DDP around FSDP": lambda w: {
+        f"module._fsdp_wrapped_module.{name}".replace(".attn.", "._checkpoint_wrapped_module.attn."): tensor
+        for name, tensor in prefixed(w).items()
+    },
     "with only the head": lambda w: {name.replace("wte", "lm_head"): tensor for name, tensor in w.items()},
 }
 

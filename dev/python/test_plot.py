@@ -42,6 +42,8 @@ def test_a_run_is_read_as_it_was_written(real_run):
     events = [json.loads(line) for line in (real_run / "metrics.jsonl").read_text().splitlines()]
     found = read_run(real_run)
     assert found.label == "stage 3, 2 ranks"
+    assert {"lr", "seq_len", "layers"} <= found.experiment.keys()
+    assert not {"out", "stage", "val_every"} & found.experiment.keys()
     assert found.losses == {event["step"]: event["loss"] for event in events if event["event"] == "step"}
     assert sorted(found.val_losses) == [0, 6]
     assert sum(found.memory.values()) == events[-1]["bytes_per_rank"]["total"]
@@ -73,6 +75,10 @@ def test_runs_that_are_equal_unfinished_diverged_or_from_llmc_share_a_picture(re
     assert all(has_color(tmp_path / "new" / "plot.png", color) for color in (*COLORS[:2], *MEMORY_COLORS.values()))
 
 
+ROLES = {"layers": "shape", "keep": "output", "reduce": "launch", "out": "launch"}
+ROLES |= dict.fromkeys(("model", "lr", "seed", "train_data", "beta1"), "training")
+
+
 def write_run(folder, losses, first_step=1, ranks=1, norm=1.0, **settings):
     settings = {
         "model": "tiny",
@@ -82,7 +88,7 @@ def write_run(folder, losses, first_step=1, ranks=1, norm=1.0, **settings):
         "reduce": "ordered",
         "out": str(folder),
     } | settings
-    events = [{"event": "start", "stage": 3, "ranks": ranks, "settings": settings}]
+    events = [{"event": "start", "stage": 3, "ranks": ranks, "settings": settings, "roles": ROLES}]
     for step, loss in enumerate(losses, first_step):
         speed = {"lr": settings["lr"], "tokens_per_second": 100.0 * ranks}
         events.append({"event": "step", "step": step, "loss": loss, "grad_norm": norm, **speed})
@@ -101,7 +107,7 @@ def write_run(folder, losses, first_step=1, ranks=1, norm=1.0, **settings):
         ([{}, {"model": "d12", "layers": 12}], ["model tiny", "model d12"]),
         ([{}, {"layers": 12}], ["layers 4", "layers 12"]),
         ([{"train_data": "/data/a/*.bin"}, {"train_data": None}], ["train-data a/*.bin", "train-data default"]),
-        ([{}, {"family": "gpt2"}], ["0", "1"]),
+        ([{}, {"beta1": 0.9}], ["0", "1"]),
     ],
 )
 def test_runs_are_labelled_by_what_differs(settings, labels, tmp_path, monkeypatch):
@@ -111,6 +117,15 @@ def test_runs_are_labelled_by_what_differs(settings, labels, tmp_path, monkeypat
     runs = [read_run(write_run(Path(str(index)), [1.0], **own)) for index, own in enumerate(settings)]
     name_apart(runs)
     assert [run.label for run in runs] == labels
+
+
+def test_runs_of_earlier_releases_are_read_and_labelled_apart():
+    from train_gpt_tools.runs.curves import name_apart, read_run
+
+    runs = [read_run(ROOT / "dev" / "tests" / "data" / name / "run") for name in ("first_release", "second_release")]
+    name_apart(runs)
+    assert [len(run.losses) for run in runs] == [3, 3]
+    assert runs[0].label != runs[1].label
 
 
 def test_a_sweep_with_branches_says_where_each_parts(tmp_path):

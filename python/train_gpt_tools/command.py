@@ -41,13 +41,17 @@ def gist(error: BaseException) -> str:
 
 def spelled(verb: str) -> str:
     """How to name a verb in advice: as a script if the user ran a script, and otherwise as the installed command."""
-    return VERBS[verb].script if CHECKOUT and not sys.argv[0].startswith(COMMAND) else f"{COMMAND} {verb}"
+    if not CHECKOUT or sys.argv[0].startswith(COMMAND):
+        return f"{COMMAND} {verb}"
+    script = VERBS[verb].script
+    return script if Path.cwd() == CHECKOUT else shlex.quote(str(CHECKOUT / script))
 
 
 def verb_command(verb: str) -> list[str]:
     """The words that run another verb as a process of its own."""
     if CHECKOUT:
-        return [sys.executable, str(CHECKOUT / "python" / "run_verb.py"), spelled(verb), verb]
+        name = f"{COMMAND} {verb}" if sys.argv[0].startswith(COMMAND) else VERBS[verb].script
+        return [sys.executable, str(CHECKOUT / "python" / "run_verb.py"), name, verb]
     return [sys.executable, "-m", "train_gpt_tools", verb]
 
 

@@ -3,10 +3,10 @@
 The model is a GPT-2, or of the type llama, mistral, qwen2 or qwen3. Only a GPT-2 can become an llm.c model file.
 
 examples:
-  scripts/convert.py openai-community/gpt2 runs/gpt2        fetch a model by name
-  scripts/convert.py gpt2_124M_bf16.bin runs/gpt2           from llm.c
-  scripts/convert.py old_folder runs/model                  from pickles, or from weights in several files
-  scripts/convert.py runs/model model.bin --precision bf16  to llm.c
+  %(prog)s openai-community/gpt2 runs/gpt2        fetch a model by name
+  %(prog)s gpt2_124M_bf16.bin runs/gpt2           from llm.c
+  %(prog)s old_folder runs/model                  from pickles, or from weights in several files
+  %(prog)s runs/model model.bin --precision bf16  to llm.c
 """
 
 import argparse

@@ -3,9 +3,9 @@
 Without --prompt, each line of standard input is a message or a prompt, until the input ends (Ctrl-D).
 
 examples:
-  scripts/generate.py runs/tuned/model --prompt 'What is train_gpt?'
-  scripts/generate.py runs/tuned/model
-  scripts/generate.py openai-community/gpt2 --prompt 'Once upon a time' --temperature 0.8
+  %(prog)s runs/tuned/model --prompt 'What is train_gpt?'
+  %(prog)s runs/tuned/model
+  %(prog)s openai-community/gpt2 --prompt 'Once upon a time' --temperature 0.8
 """
 
 import argparse
@@ -53,7 +53,8 @@ def load(name: str) -> tuple[Any, Any]:
             raise BadInput(f"{name} is a run. Name its export: {shlex.quote(str(Path(name) / 'model'))}")
         raise BadInput(f"{name} has no config.json. Name a folder that train_gpt's --export wrote, or another model.")
     if not hub.has_tokenizer(folder):
-        raise BadInput(f"{name} has no tokenizer. scripts/convert.py --tokenizer NAME makes a copy that has one.")
+        convert = command.spelled("convert")
+        raise BadInput(f"{name} has no tokenizer. {convert} --tokenizer NAME makes a copy that has one.")
     try:
         import torch
     except ModuleNotFoundError:

@@ -11,7 +11,7 @@ import numpy as np
 from train_gpt_tools.command import BadInput
 from train_gpt_tools.models import hub
 from train_gpt_tools.models.gpt2 import Model, Sizes, Tensor
-from train_gpt_tools.models.weight_files import Stored, open_weights, write_weights
+from train_gpt_tools.models.weight_files import Stored, bare_name, open_weights, write_weights
 
 # The key in config.json, and what transformers assumes without it.
 SIZE_KEYS = {
@@ -36,7 +36,7 @@ def _without_aliases(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sizes_of(config: dict[str, Any], where: str) -> Sizes:
-    """Refuses what train_gpt refuses: llm.c would not notice."""
+    """Refuses what train_gpt refuses, without needing it: llm.c would not notice. A test holds the two together."""
 
     def require(key: str, *accepted: object) -> None:
         if config.get(key, accepted[0]) not in accepted:
@@ -84,7 +84,7 @@ def open_model(source: str) -> Model:
     config = _without_aliases(read_config(source))
     sizes = _sizes_of(config, f"{source}: config.json")  # Before any weights are fetched.
 
-    readers = {name.removeprefix("transformer."): tensor.read for name, tensor in open_weights(source).items()}
+    readers = {bare_name(name): tensor.read for name, tensor in open_weights(source).items()}
     if "lm_head.weight" in readers:
         head, table = readers["lm_head.weight"], readers.setdefault("wte.weight", readers["lm_head.weight"])
         if not np.array_equal(np.asarray(head(), np.float32), np.asarray(table(), np.float32), equal_nan=True):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from train_gpt_tools.command import BadInput
-from train_gpt_tools.models.weight_files import TYPES, Stored, open_weights, write_weights
+from train_gpt_tools.models.weight_files import TYPES, Stored, bare_name, open_weights, write_weights
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -26,7 +26,7 @@ def open_model(source: str, config: dict[str, Any]) -> LlamaModel:
         raise BadInput(f'{source}: config.json has a "quantization_config". Name the model that it was made from.')
     # Old files hold the rotary frequencies, which follow from the config.
     tensors = {name: tensor for name, tensor in open_weights(source).items() if not name.endswith(".inv_freq")}
-    if not any(name.endswith("layers.0.input_layernorm.weight") for name in tensors):
+    if "layers.0.input_layernorm.weight" not in map(bare_name, tensors):
         raise BadInput(f"{source} has no tensor named model.layers.0.input_layernorm.weight, as its type implies.")
     for name, tensor in tensors.items():
         if tensor.type not in TYPES:

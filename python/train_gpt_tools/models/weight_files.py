@@ -19,6 +19,8 @@ from train_gpt_tools.command import BadInput, gist, pip_install
 from train_gpt_tools.models import hub
 
 # In order of preference. Each is one file, or several that are listed in NAME.index.json.
+# The parts of a name that train_gpt ignores too: those of torch.compile, DDP, FSDP and transformers' model classes.
+WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "transformer", "model"}
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 NAMED_WEIGHTS = "transformers_weights"  # This key of config.json names another file, which transformers then reads.
 TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
@@ -78,6 +80,11 @@ def _pickled_in(path: Path) -> dict[str, Stored]:
                 "Fetch it again. Or, if you trust its source, open it with torch.load and write it with torch.save."
             ) from None
         raise BadInput(f"{path} is damaged, or holds more than tensors, and so is not loaded.") from None
+
+
+def bare_name(name: str) -> str:
+    """A tensor's name without the parts that wrappers add, or that a model saved without its head lacks."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
 
 def _paths_of(source: str) -> list[Path]:

@@ -12,8 +12,6 @@ from train_gpt_tools.command import BadInput
 from train_gpt_tools.runs.metrics import Event, experiment_of, parse_events, printable
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "buffers", "activations")
-# The model's name implies these, unless flags override them.
-SHAPE_SETTINGS = ("family", "layers", "heads", "kv_heads", "width", "mlp_width", "context", "vocab")
 LLMC_LINE = re.compile(r"s:(\d+) (trl|tel):(-?(?:\d+\.\d+|nan|inf))\s")
 
 Curve = dict[int, float]
@@ -24,6 +22,7 @@ class Run:
     name: str
     label: str
     experiment: dict[str, Any] = field(default_factory=dict)  # Its settings, as of the last resume.
+    shape_settings: set[str] = field(default_factory=set)  # The model's name implies these, unless flags override them.
     steps: dict[int, Event] = field(default_factory=dict)  # From 1, or for a branch from after its checkpoint.
     val_losses: Curve = field(default_factory=dict)  # By the number of updates before.
     memory: dict[str, float] = field(default_factory=dict)
@@ -43,7 +42,9 @@ def number(value: float | None) -> float:
 
 def read_event(run: Run, event: Event) -> None:
     if event["event"] == "start" and "stage" in event:
-        run.experiment = experiment_of(event["settings"])
+        roles = event.get("roles", {})
+        run.experiment = experiment_of(event["settings"], roles)
+        run.shape_settings = {name for name, role in roles.items() if role == "shape"}
         run.label = f"stage {event['stage']}, {event['ranks']} rank{'s' * (event['ranks'] > 1)}"
         if event["settings"]["reduce"] == "native":
             run.label += ", native"
@@ -81,15 +82,16 @@ def read_run(path: Path) -> Run:
     return run
 
 
-def varied_settings(experiments: list[dict[str, Any]]) -> list[str]:
+def varied_settings(runs: list[Run]) -> list[str]:
     """The settings that tell these apart. One that some lack, because another release wrote them, does not."""
+    experiments = [run.experiment for run in runs]
 
     def count(*names: str) -> int:
         return len({tuple(repr(settings.get(name)) for name in names) for settings in experiments})
 
     shared = [name for name in experiments[0] if all(name in settings for settings in experiments)]
     varied = [name for name in shared if count(name) > 1]
-    return [name for name in varied if name not in SHAPE_SETTINGS or count("model", name) > count("model")]
+    return [name for name in varied if name not in runs[0].shape_settings or count("model", name) > count("model")]
 
 
 def show_setting(name: str, value: Any) -> str:
@@ -102,7 +104,7 @@ def show_setting(name: str, value: Any) -> str:
 def name_apart(runs: list[Run]) -> None:
     """Labels each run by the settings that differ. Where that is not enough, by its sharding, and then by its path."""
     known = [run for run in runs if run.experiment]
-    varied = varied_settings([run.experiment for run in known]) if known else []
+    varied = varied_settings(known) if known else []
     if varied:
         labels = [", ".join(show_setting(name, run.experiment[name]) for name in varied) for run in known]
         for run, label in zip(known, labels, strict=True):

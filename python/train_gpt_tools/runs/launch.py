@@ -10,14 +10,24 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO, Any
 
 from train_gpt_tools.command import CHECKOUT, BadInput
 
 Plan = dict[str, Any]  # What train_gpt --plan --json prints.
 Output = IO[Any] | int | None  # As subprocess takes it. None is our own stream.
+
+
+class Refused(BadInput):
+    """train_gpt would not make a plan."""
+
+    def __init__(self, message: str, damaged: bool) -> None:
+        super().__init__(message)
+        self.damaged = damaged  # The checkpoint that --resume-from names is not as it was saved.
 
 
 def executable() -> str:
@@ -74,7 +84,7 @@ def train(ranks: int, flags: Sequence[object], stdout: Output = None, stderr: Ou
         try:
             status = run.wait()
         except KeyboardInterrupt:
-            run.terminate()
+            run.send_signal(signal.SIGUSR1)  # This one every launcher passes on, and the ranks then save and stop.
             run.wait()
             raise
     return 128 - status if status < 0 else status
@@ -84,8 +94,16 @@ def plan(flags: Sequence[object], ranks: int = 1) -> Plan:
     """Asks what a run with these flags would be. Where train_gpt refuses them, its message becomes ours."""
     words = command_line(1, [*flags, "--plan", "--json", "--ranks", ranks])
     done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    try:
-        answer: Plan = json.loads(done.stdout)
-    except ValueError:
-        raise BadInput(done.stderr.strip() or f"train_gpt --plan ended with status {done.returncode}.") from None
+    answer: Plan = {}
+    with suppress(ValueError):
+        answer = json.loads(done.stdout)
+    if done.returncode != 0 or not answer:
+        message = answer.get("error") or last_words(done.stderr, done.returncode)
+        raise Refused(message, answer.get("damaged", False))
     return answer
+
+
+def last_words(errors: str, status: int) -> str:
+    """The line to quote when train_gpt has failed: its own, in preference to those that a launcher adds."""
+    lines = [line for line in errors.splitlines() if line.strip()] or [f"train_gpt ended with status {status}."]
+    return next((line for line in lines if line.startswith("train_gpt: ")), lines[-1]).removeprefix("train_gpt: ")

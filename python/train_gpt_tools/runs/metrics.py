@@ -8,28 +8,6 @@ from typing import Any
 
 Event = dict[str, Any]
 
-# Settings that say how the work is spread over the hardware, and those that say what a run reports and saves. Every
-# other setting is part of the experiment. Names are as in a start event and in a checkpoint's manifest.
-LAUNCH_SETTINGS = {"stage", "reduce", "recompute", "device", "attention", "threads", "timeout", "memory_limit"}
-OUTPUT_SETTINGS = {
-    *("out", "checkpoint_every", "keep", "keep_every", "resume", "resume_from", "stop_after", "export", "export_type"),
-    *(
-        "val_data",
-        "val_every",
-        "val_batches",
-        "generate",
-        "sample_every",
-        "temperature",
-        "prompt",
-        "tokenizer",
-        "chat_folder",
-        "trace",
-        "trust_data",
-        "exact_bytes",
-        "sequence_shift",
-    ),
-}
-
 
 def printable(text: object) -> str:
     """Replaces what would drive a terminal or break an SVG: control characters, and bytes that were not UTF-8."""
@@ -41,9 +19,9 @@ def printable(text: object) -> str:
     return "".join("?" if is_unsafe(character) else character for character in str(text))
 
 
-def experiment_of(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings that say what is trained, on what, and how."""
-    return {name: value for name, value in settings.items() if name not in LAUNCH_SETTINGS | OUTPUT_SETTINGS}
+def experiment_of(settings: dict[str, Any], roles: dict[str, str]) -> dict[str, Any]:
+    """The settings that say what is trained, on what, and how. `roles` is from a plan or a start event."""
+    return {name: value for name, value in settings.items() if roles.get(name) in ("shape", "training")}
 
 
 def parse_events(lines: Iterable[str]) -> Iterator[Event]:

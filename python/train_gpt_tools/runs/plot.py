@@ -1,7 +1,7 @@
 """Draws runs side by side: training and validation loss, gradient norm, learning rate, speed and memory.
 
-    scripts/plot.py runs/sweep/* --out sweep.png
-    scripts/plot.py runs/a runs/b llm.c/log124M/main.log --out loss.png
+    %(prog)s runs/sweep/* --out sweep.png
+    %(prog)s runs/a runs/b llm.c/log124M/main.log --out loss.png
 
 A run is a folder that holds metrics.jsonl or llm.c's main.log, or one of those files. It may still be going.
 Runs are labelled by the settings in which they differ. Each is compared with the first, over the steps that both
@@ -12,7 +12,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from train_gpt_tools.command import BadInput, pip_install
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from train_gpt_tools.command import BadInput
 from train_gpt_tools.runs.curves import Curve, Run, describe, differences, name_apart, read_run
 from train_gpt_tools.runs.metrics import first_parting, printable
 
@@ -125,12 +128,6 @@ def draw_memory(axes: Any, runs: list[Run]) -> None:
 
 
 def draw(runs: list[Run], out: Path) -> None:
-    try:
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise BadInput(f"matplotlib is missing. Install it: {pip_install('matplotlib')}") from error
-
     panels, sized = small_panels(runs), [run for run in runs if run.memory]
     heights = [4.0] + [2.6] * bool(panels) + [0.6 + 0.3 * len(sized)] * bool(sized)
     style: Any = STYLE

@@ -1,18 +1,21 @@
 """Draws one round of one rank from a trace: what it computed, above what it communicated meanwhile.
 
     mpirun -np 2 ./train_gpt --steps 4 --trace runs/trace.json
-    scripts/plot_trace.py runs/trace.json --out timeline.png
+    %(prog)s runs/trace.json --out timeline.png
 
 A round is one micro-batch's forward and backward pass on each rank. Perfetto shows the whole trace.
 """
 
 import argparse
 import json
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from train_gpt_tools.command import BadInput
 from train_gpt_tools.runs.metrics import printable
 
 COMPUTE, COMMUNICATION = 0, 1
@@ -39,10 +42,6 @@ KINDS = {
 }
 
 
-class Failure(Exception):
-    """Something that the user can put right."""
-
-
 @dataclass(frozen=True, order=True)
 class Span:
     start: float  # Milliseconds.
@@ -60,9 +59,9 @@ def read_spans(path: Path, rank: int) -> list[Span]:
         events = [event for event in json.loads(path.read_bytes())["traceEvents"] if event["ph"] == "X"]
         spans = [Span(e["ts"] / 1e3, e["dur"] / 1e3, e["tid"], e["name"]) for e in events if e["pid"] == rank]
     except (ValueError, KeyError, TypeError) as error:
-        raise Failure(f"{path} is not a whole trace from train_gpt --trace.") from error
+        raise BadInput(f"{path} is not a whole trace from train_gpt --trace.") from error
     if not spans:
-        raise Failure(f"{path} has nothing for --rank {rank}.")
+        raise BadInput(f"{path} has nothing for --rank {rank}.")
     return sorted(spans)
 
 
@@ -73,7 +72,7 @@ def cut_round(spans: list[Span], number: int) -> list[Span]:
     lasts = [span for span in compute if span.name == "embedding backward"]
     rounds = min(len(firsts), len(lasts))
     if not 1 <= number <= rounds:
-        raise Failure(f"there is no --round {number}: the trace has {rounds}.")
+        raise BadInput(f"there is no --round {number}: the trace has {rounds}.")
     first = firsts[number - 1]
     while first > 0 and compute[first - 1].name == "waiting":
         first -= 1
@@ -93,12 +92,6 @@ def summarize(spans: list[Span]) -> str:
 
 
 def draw(spans: list[Span], title: str, out: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.patches import Patch
-    except ImportError as error:
-        raise Failure(f"matplotlib is missing. Install it: {sys.executable} -m pip install matplotlib") from error
-
     figure: Any = Figure(figsize=(11, 2.5), dpi=120, layout="constrained")
     axes = figure.subplots()
     # By time, not by name: recomputation runs forward operations in the backward pass.
@@ -120,25 +113,19 @@ def draw(spans: list[Span], title: str, out: Path) -> None:
     shown = [Patch(color=color, label=kind) for kind, color in COLORS.items() if any(kind == key for key, _ in bars)]
     figure.legend(handles=shown, loc="outside lower center", ncols=len(shown), frameon=False, handlelength=1)
     if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-        raise Failure(f"--out {out} should end in .png, .svg or .pdf.")
+        raise BadInput(f"--out {out} should end in .png, .svg or .pdf.")
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", type=Path, metavar="TRACE", help="a file from train_gpt --trace")
     parser.add_argument("--out", "-o", type=Path, default=Path("runs/trace.png"), help="the picture (runs/trace.png)")
     parser.add_argument("--rank", type=int, default=0, help="(0)")
     parser.add_argument("--round", type=int, default=1, help="counted from 1 over all the traced steps (1)")
     options = parser.parse_args()
-    try:
-        spans = cut_round(read_spans(options.trace, options.rank), options.round)
-        title = f"Rank {options.rank}, {summarize(spans)}"
-        draw(spans, title, options.out)
-    except (Failure, OSError) as error:
-        message = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
-        print(f"plot_trace.py: {printable(message)}", file=sys.stderr)
-        return 2
+    spans = cut_round(read_spans(options.trace, options.rank), options.round)
+    title = f"Rank {options.rank}, {summarize(spans)}"
+    draw(spans, title, options.out)
     print(f"{title}.\nWrote {printable(options.out)}.")
-    return 0

@@ -1,6 +1,6 @@
 """Copies runs' metrics into event files that TensorBoard reads, once or as they grow.
 
-    scripts/to_tensorboard.py runs/a runs/b --follow &
+    %(prog)s runs/a runs/b --follow &
     tensorboard --logdir runs
 
 The events in RUN/tensorboard always say what the run's metrics.jsonl says. A resume drops the steps after its

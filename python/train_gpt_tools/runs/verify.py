@@ -1,12 +1,19 @@
-"""The work behind verify.sh, which calls this as: replay.py RANKS RUN [FLAG...]
+"""Replays the steps between a run's two newest checkpoints, and says whether that ends on the newer one's bits:
+every weight, and both of AdamW's moments. The run is only read, and may still be going.
 
-    expected = the hash of the newer checkpoint's state
-    replayed = the hash of the state that training from the older checkpoint reaches at the same step
+Flags after RUN go to train_gpt, such as --train-data where the files have moved, or --recompute block.
+RANKS sets the number of ranks, which may be any. The default is one for each GPU, or 1.
 
-train_gpt computes both, each in a branch of its own in a temporary folder. Equal hashes settle the matter. Unequal
-ones are a fault only if the replay did the same arithmetic as the run, so the rest of this file looks for the reason.
+Exit status: 0 the bits agree; 1 they differ; 2 it cannot tell, as when the hardware or the libraries differ.
 """
 
+# expected = the hash of the newer checkpoint's state
+# replayed = the hash of the state that training from the older checkpoint reaches at the same step
+#
+# train_gpt computes both, each in a branch of its own in a temporary folder. Equal hashes settle the matter. Unequal
+# ones are a fault only if the replay did the same arithmetic as the run, so the rest of this file looks for the reason.
+
+import argparse
 import json
 import os
 import re
@@ -20,8 +27,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from train_gpt_tools.runs.launch import command_line, ranks
-from train_gpt_tools.runs.metrics import Event, experiment_of, first_parting, printable, read_events
+from train_gpt_tools.command import BadInput
+from train_gpt_tools.runs import launch
+from train_gpt_tools.runs.metrics import Event, events_of, experiment_of, first_parting, printable
 
 AGREE, DIFFER, CANNOT_TELL = 0, 1, 2
 VERDICTS = {AGREE: "The bits agree", DIFFER: "The bits DIFFER", CANNOT_TELL: "Cannot tell"}
@@ -43,14 +51,6 @@ class Checkpoint:
     data_fingerprint: str
     data_samples: str  # Of a large corpus. Older releases took none.
     computed_on: str | None  # The hardware, libraries and reduction. Older releases did not record them.
-
-
-@dataclass(frozen=True)
-class Branch:
-    """What one train_gpt --resume-from did."""
-
-    events: list[Event]
-    output: str
 
 
 def two_newest(run: Path) -> list[Checkpoint]:
@@ -85,45 +85,36 @@ def have_same_data(older: Checkpoint, newer: Checkpoint) -> bool:
     return older.data_fingerprint == newer.data_fingerprint and older.data_samples in ("", newer.data_samples)
 
 
-def launch(ranks: str, flags: list[str]) -> tuple[int, str]:
-    """Returns train_gpt's status and all that it printed."""
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-    with subprocess.Popen(
-        command_line(int(ranks), flags), stdin=subprocess.DEVNULL, start_new_session=True, **pipes
-    ) as process:
-        try:
-            output = process.communicate()[0]
-        except KeyboardInterrupt:
-            # The launcher passes this on, and the ranks stop after their step.
-            os.killpg(process.pid, signal.SIGTERM)
-            process.communicate()
-            raise
-    return process.returncode, output
-
-
-def branch(source: Checkpoint, step: int, ranks: str, flags: list[str]) -> Branch:
-    """Trains from the checkpoint up to `step`, and saves nothing."""
+def branch(source: Checkpoint, step: int, ranks: int, flags: list[str]) -> list[Event]:
+    """Trains from the checkpoint up to `step`, saves nothing, and returns the metrics."""
+    # With other data the replay still runs, and the verdict then names that as the cause.
+    only_train = ["--stop-after", str(step), "-n", "0", "--keep-every", "0", "-v", "0", "-g", "0", "--trust-data"]
+    flags = [*flags, "--resume-from", str(source.folder), *only_train]
     with tempfile.TemporaryDirectory(prefix="verify-") as scratch:
-        out = Path(scratch) / "run"
-        # With other data the replay still runs, and the verdict then names that as the cause.
-        only_train = ["--stop-after", str(step), "-n", "0", "--keep-every", "0", "-v", "0", "-g", "0", "--trust-data"]
-        status, output = launch(ranks, [*flags, "--resume-from", str(source.folder), "-o", str(out), *only_train])
-        # A run that has diverged exits with 1, but it reports its end like any other.
-        events = read_events(out / "metrics.jsonl") if (out / "metrics.jsonl").exists() else []
-        if events and events[-1]["event"] == "end":
-            return Branch(events, output)
+        out, error_file = Path(scratch) / "run", Path(scratch) / "errors"
+        with error_file.open("w") as stream:
+            status = launch.train(ranks, [*flags, "--out", out], subprocess.DEVNULL, stream)
+        events, errors = events_of(out), error_file.read_text(errors="replace")
+    # A run that has diverged exits with 1, but it reports its end like any other.
+    if events and events[-1]["event"] == "end":
+        return events
 
-    lines = [line for line in output.splitlines() if line.strip()] or [f"train_gpt ended with status {status}."]
-    message = next((line for line in lines if line.startswith("train_gpt: ")), lines[-1]).split(": ", 1)[-1]
+    damaged = status == 2 and is_damaged(flags)
+    message = launch.last_words(errors, status)
     if not source.folder.exists():
         raise Verdict(CANNOT_TELL, f"the run removed {source.folder} meanwhile. Try again.")
-    # Before training, an error that names a file in the checkpoint means that this file is not as it was saved,
-    # unless it could not be read.
-    names_its_file = re.search(rf"{source.folder.name}/(manifest\.json|\S+\.safetensors|tokenizer/)", message)
-    is_unreadable = re.search(r"cannot (open|read|see) ", message)
-    if status == 2 and names_its_file and not is_unreadable:
+    if damaged:
         raise Verdict(DIFFER, f"the checkpoint of step {source.step} is damaged: {message}")
     raise Verdict(CANNOT_TELL, f"train_gpt could not go on from step {source.step}: {message}")
+
+
+def is_damaged(branch_flags: list[str]) -> bool:
+    """A plan checks the checkpoint as a run does, and its refusal says whether the fault lies there."""
+    try:
+        launch.plan(branch_flags)
+    except launch.Refused as refusal:
+        return refusal.damaged
+    return False
 
 
 def steps_of(events: list[Event]) -> dict[int, Event]:
@@ -143,7 +134,8 @@ def launch_flags(history: list[Event], step: int) -> list[str]:
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     """Paths are left out: files may move, and the data's fingerprint says whether they changed."""
-    names = sorted((experiment_of(before).keys() & after.keys()) - {"model", "train_data"})
+    roles = launch.plan(["--device", "cpu"])["roles"]
+    names = sorted((experiment_of(before, roles).keys() & after.keys()) - {"model", "train_data", "val_data"})
     changed = [name for name in names if before[name] != after[name]]
     return [f"--{name.replace('_', '-')} from {before[name]} to {after[name]}" for name in changed]
 
@@ -156,27 +148,28 @@ def require_same_experiment(older: Checkpoint, newer: Checkpoint) -> None:
         raise Verdict(DIFFER, f"between steps {older.step} and {newer.step}, the run changed {', '.join(changed)}.")
 
 
-def require_same_replay(older: Checkpoint, replay: Branch) -> None:
-    if changed := changes(older.settings, replay.events[0]["settings"]):
+def require_same_replay(older: Checkpoint, start: Event) -> None:
+    if changed := changes(older.settings, start["settings"]):
         raise Verdict(DIFFER, f"the flags given here changed {', '.join(changed)}.")
-    if "training data has changed" in replay.output:
+    if start["data_changed"]:
         raise Verdict(DIFFER, "the training data here is not the data that the run read.")
 
 
-def require_same_arithmetic(older: Checkpoint, newer: Checkpoint, here: str | None) -> None:
+def require_same_arithmetic(older: Checkpoint, newer: Checkpoint, start: Event) -> None:
+    if start["settings"]["reduce"] == "native":
+        raise Verdict(CANNOT_TELL, "the hashes differ, but the sums of --reduce native have no fixed order.")
+    here = start["computed_on"]
     for checkpoint in (newer, older):
         there, which = checkpoint.computed_on, f"the checkpoint of step {checkpoint.step}"
         if not there:
             raise Verdict(CANNOT_TELL, f"the hashes differ, but {which} does not say what it was computed on.")
-        if re.search(r"(?<![=\w-])native\b", there):  # The reduction, and not a compiler's -march=native.
-            raise Verdict(CANNOT_TELL, f"{which} comes from --reduce native, whose sums have no fixed order.")
         if there != here:
             raise Verdict(CANNOT_TELL, f'the hashes differ, but {which} is from "{there}", and this is "{here}".')
 
 
-def verify(ranks: str, run: Path, extra_flags: list[str]) -> Verdict:
+def verify(ranks: int, run: Path, extra_flags: list[str]) -> Verdict:
     older, newer = two_newest(run)
-    history = read_events(run / "metrics.jsonl") if (run / "metrics.jsonl").exists() else []
+    history = events_of(run)
     flags = launch_flags(history, newer.step)
     if have_same_data(older, newer):  # If the files moved, the newer one knows where to.
         for name in ("train_data", "val_data"):
@@ -184,25 +177,25 @@ def verify(ranks: str, run: Path, extra_flags: list[str]) -> Verdict:
                 flags += [f"--{name.replace('_', '-')}", newer.settings[name]]
     flags += extra_flags
 
-    print(f"Replaying steps {older.step + 1} to {newer.step} on {ranks} rank{'s' * (ranks != '1')}.", flush=True)
+    print(f"Replaying steps {older.step + 1} to {newer.step} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)
     try:
         # The newer one is read first, so that a run that is still going cannot remove it during the replay.
-        expected = branch(newer, newer.step, ranks, flags).events[-1]["state_hash"]
+        expected = branch(newer, newer.step, ranks, flags)[-1]["state_hash"]
         replay = branch(older, newer.step, ranks, flags)
     except Verdict as verdict:
         if verdict.status == CANNOT_TELL:
             require_same_experiment(older, newer)
         raise
-    start, end = replay.events[0], replay.events[-1]
+    start, end = replay[0], replay[-1]
     if (end["step"], end["state_hash"]) == (newer.step, expected):
         return Verdict(AGREE, f"at step {newer.step}, the checkpoint and the replay both have the hash {expected}.")
 
     require_same_experiment(older, newer)
-    require_same_replay(older, replay)
+    require_same_replay(older, start)
     if end["step"] != newer.step:
         return Verdict(CANNOT_TELL, f"the replay was stopped at step {end['step']}.")
-    require_same_arithmetic(older, newer, start.get("computed_on"))
-    parting = first_parting(steps_of(history), steps_of(replay.events))
+    require_same_arithmetic(older, newer, start)
+    parting = first_parting(steps_of(history), steps_of(replay))
     where = f" The loss or the gradient norm first differs at step {parting}." if parting else ""
     return Verdict(
         DIFFER,
@@ -211,17 +204,31 @@ def verify(ranks: str, run: Path, extra_flags: list[str]) -> Verdict:
     )
 
 
+def parse_arguments() -> tuple[Path, list[str]]:
+    """The run's folder, and train_gpt's flags."""
+    words = sys.argv[1:]
+    if "--help" in words or words[:1] == ["-h"]:
+        parser = argparse.ArgumentParser(
+            usage="%(prog)s RUN [FLAG...]", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        parser.print_help()
+        parser.exit()
+    if not words or words[0].startswith("-"):
+        raise BadInput("name the folder of a run, before any flags.")
+    return Path(words[0]), words[1:]
+
+
 def main() -> int:
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # As it is under nohup.
-            signal.signal(stop, signal.default_int_handler)
+    run, flags = parse_arguments()
+    ranks = launch.ranks()
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
-        verdict = verify(str(ranks()), Path(sys.argv[1]), sys.argv[2:])
+        verdict = verify(ranks, run, flags)
     except Verdict as early:
         verdict = early
-    except KeyboardInterrupt:
-        print("verify.sh: interrupted.", file=sys.stderr)
-        return 130
+    except BadInput as error:
+        verdict = Verdict(CANNOT_TELL, str(error))
     except OSError as error:
         verdict = Verdict(CANNOT_TELL, f"{error}.")
     except Exception:
