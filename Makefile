@@ -27,11 +27,11 @@ assignments = $(foreach name,$(1),$(name)='$(subst ',,$($(name)))')
 
 $(BUILD)/inputs: FORCE
 	@mkdir -p $(@D)
-	@now=$$(echo $(call assignments,$(SEARCH) CXXFLAGS LDFLAGS CONDA_PREFIX); $(call assignments,$(SEARCH)) scripts/survey.sh $(BUILD)); \
+	@now=$$(echo $(call assignments,$(SEARCH) CXXFLAGS LDFLAGS CONDA_PREFIX); $(call assignments,$(SEARCH)) scripts/configure/survey.sh $(BUILD)); \
 	  [ "$$now" = "$$(cat $@ 2>/dev/null)" ] || printf '%s\n' "$$now" > $@
 
-$(BUILD)/config.mk: $(BUILD)/inputs $(wildcard scripts/configure*.sh)
-	@$(call assignments,$(SEARCH)) scripts/configure.sh $(BUILD)
+$(BUILD)/config.mk: $(BUILD)/inputs $(wildcard scripts/configure/*.sh)
+	@$(call assignments,$(SEARCH)) scripts/configure/main.sh $(BUILD)
 
 ifneq ($(filter-out clean dist,$(or $(MAKECMDGOALS),all)),)
 include $(BUILD)/config.mk
@@ -89,11 +89,14 @@ install: $(BIN)/train_gpt $(BIN)/test_gpt
 	install -m 755 $^ '$(DESTDIR)$(PREFIX)/bin'
 
 DIST := .ci .clang-format .clang-tidy .gitattributes .gitignore Makefile LICENSE README.md CHANGELOG.md CONTRIBUTING.md environment.yml \
-        pyproject.toml requirements.txt train_gpt.cu test_gpt.cu data/sample.txt data/*.py dev docs kernels scripts src
+        pyproject.toml requirements.txt train_gpt.cu test_gpt.cu data/sample.txt data/chat_example.jsonl data/prepare.py \
+        dev docs kernels python scripts src
+ARCHIVE ?= train_gpt-$(VERSION).tar.gz
 dist:
 	rm -rf $(BUILD)/dist && mkdir -p $(BUILD)/dist/train_gpt-$(VERSION)
-	tar -cf - --exclude __pycache__ $(DIST) | tar -xf - -C $(BUILD)/dist/train_gpt-$(VERSION)
-	tar -czf train_gpt-$(VERSION).tar.gz -C $(BUILD)/dist train_gpt-$(VERSION)
+	tar -cf $(BUILD)/dist/files.tar --exclude __pycache__ $(DIST)
+	tar -xf $(BUILD)/dist/files.tar -C $(BUILD)/dist/train_gpt-$(VERSION)
+	tar -czf '$(ARCHIVE)' -C $(BUILD)/dist train_gpt-$(VERSION)
 
 clean:
 	rm -rf $(BUILD) $(BIN)/train_gpt $(BIN)/test_gpt

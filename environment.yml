@@ -13,3 +13,5 @@ dependencies:
   - xxhash
   - gtest
   - libboost-devel
+  - python>=3.10
+  - pip

@@ -3,7 +3,7 @@
 #   NAME, NAME.elf   the programs and MPICH's launcher, each behind a script that starts it on the libraries below
 #   runtime/         this machine's loader and its C and C++ libraries
 #   lib/, include/   MPICH, GoogleTest and the header libraries, so that the other machine can also build
-#   mpicc            tells scripts/configure.sh where those are
+#   mpicc            tells scripts/configure/main.sh where those are
 # Usage: dev/bundle.sh BUILD_FOLDER ARCHIVE
 set -euo pipefail
 
@@ -72,10 +72,11 @@ END
 }
 
 # An MPICH that cannot connect its ranks would otherwise be found out on the other machine.
+# Each rank saves a file of its own.
 check_two_ranks() {
-  timeout -s KILL 60 "$bundle/mpirun" -np 2 "$bundle/train_gpt" --device cpu --layers 1 -x 0 -v 0 -g 0 -n 0 -o "$bundle/trial" \
+  timeout -s KILL 60 "$bundle/mpirun" -np 2 "$bundle/train_gpt" --device cpu --layers 1 -x 0 -v 0 -g 0 -o "$bundle/trial" \
     < /dev/null > "$build/bundle.log" 2>&1 || true
-  if ! grep -qs '"ranks":2' "$bundle/trial/metrics.jsonl"; then
+  if [[ ! -f $bundle/trial/checkpoints/step_00000000/rank_00001.safetensors ]]; then
     cat "$build/bundle.log" >&2
     echo "bundle.sh: the packed MPICH did not connect two ranks. Make the bundle on a system whose MPICH works, such as Debian 12." >&2
     exit 1

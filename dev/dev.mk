@@ -1,9 +1,9 @@
-# make test           everything that needs no GPU, Python or network
+# make test           everything that needs no GPU, Python library or network
 # make test-quick     a minute of that, for use between edits
 # make test-emulated  the part of that which runs the CUDA backend on dev/emulator
 # make test-cudnn     the part of that which has the real cuDNN build our graphs
 # make test-frontend FRONTEND=FOLDER   our cuDNN kernels against those of NVIDIA's frontend
-# make test-torch     the PyTorch twin and the Python scripts
+# make test-torch     the PyTorch twin and the Python tools
 # make lint, make format
 # make bench, make bench-ops, make bench-store
 # make fuzz
@@ -131,10 +131,12 @@ PYTHON ?= $(BUILD)/venv/torch/bin/python
 LINT_TOOLS := $(BUILD)/venv/lint/bin
 
 # The environment's python is a link to the system's, and has that file's age. So another file records the install.
+# It keeps only the package's libraries, since the tests are of the package in this checkout.
 PYTHON_READY := $(if $(filter $(BUILD)/%,$(PYTHON)),$(BUILD)/venv/torch/installed)
-$(BUILD)/venv/torch/installed: requirements.txt
+$(BUILD)/venv/torch/installed: pyproject.toml
 	python3 -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet -r requirements.txt torch transformers trl pytest
+	$(@D)/bin/python -m pip install --quiet '.[test]'
+	$(@D)/bin/python -m pip uninstall --quiet --yes train-gpt-tools
 	touch $@
 $(LINT_TOOLS)/ruff:
 	python3 -m venv $(BUILD)/venv/lint
@@ -142,7 +144,7 @@ $(LINT_TOOLS)/ruff:
 
 WITH_PYTHON = LAUNCH='$(LAUNCH)' TRAIN_GPT='$(abspath $(BIN)/train_gpt)' $(PYTHON)
 test-torch: $(BIN)/train_gpt $(PYTHON_READY)
-	$(WITH_PYTHON) -m pytest -q -m 'not slow' $(ARGS)
+	$(WITH_PYTHON) -m pytest -q -rfEs -m 'not slow' $(ARGS)
 bench: $(BIN)/train_gpt $(PYTHON_READY)
 	$(WITH_PYTHON) dev/twin/bench.py $(ARGS)
 bench-ops: $(T)/gpu/bench_ops

@@ -37,6 +37,7 @@ done
 [[ -z $rebuild || -n $bundle ]] || refuse "--rebuild needs --bundle. Without a bundle, the sources are built anyway."
 
 python=${PYTHON:-python3}
+command -v "$python" > /dev/null || refuse "$python was not found. Run scripts/setup.sh, or set PYTHON to a Python 3 interpreter."
 out=${OUT:-runs/gpu_check}
 mkdir -p "$out" || exit 2
 work=$(mktemp -d) || exit 2

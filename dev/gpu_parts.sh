@@ -2,7 +2,7 @@
 # What dev/gpu_check.sh checks and measures. Each part is a function that runs in a shell of its own. It prints its
 # result last, and returns 0, 1, or $unavailable for "cannot run here".
 
-unavailable=77
+unavailable=77 too_large=78
 gpus=$(default_ranks)
 every_run=(--device "$device")
 [[ -z $text ]] || every_run+=(-i "$text")
@@ -29,7 +29,7 @@ if [[ $device == cuda ]]; then
   long_sizes=("-e llama:tiny -t 32768 -b 1 --context 32768 --layers 2 --heads 32 --kv-heads 8 --width 4096")
 else
   gpt2_sizes=("-e tiny -t 128 -b 2") llama_sizes=("-e llama:tiny -t 32 -b 2")
-  timed_steps=4 peer_cases=(tiny)
+  timed_steps=4 peer_cases=(tiny --eager)
   model=(--layers 3 -t 32 -b 1) rank_counts=(1 2 4)
   for_both=(--layers 3 -b 1 -t 64 -d 64)
   llama_model=(-e llama:tiny -t 32 -b 1)
@@ -40,24 +40,25 @@ fi
 
 need() { "${@:2}" > /dev/null 2>&1 || { echo "no $1"; exit $unavailable; }; }
 
-# train RUN RANKS FLAG...: a short run of $model. A flag that is given twice takes its last value.
-train() { launch "$2" "${every_run[@]}" -x 8 -v 0 -g 0 -n 0 "${model[@]}" -o "$runs/$1" "${@:3}"; }
-# values RUN NAME: that field of each line of the run's metrics. `field` is the last of them.
-values() { sed -n "s/.*\"$2\":\"\?\([^\",}]*\).*/\1/p" "$runs/$1/metrics.jsonl"; }
-field() { values "$@" | tail -n 1; }
-same_hash() { [[ -n $(field "$1" weights_hash) && $(field "$1" weights_hash) == "$(field "$2" weights_hash)" ]]; }
+# figure QUESTION ARGUMENT...: dev/gpu_figures.py has the questions.
+figure() { "$python" dev/gpu_figures.py "$@"; }
 
-# losses_agree RUN REFERENCE PERCENT: at every step. It prints the largest difference.
-losses_agree() {
-  paste <(values "$1" loss) <(values "$2" loss) | awk -v limit="$3" '
-    !($1 + 0 > 0 && $2 + 0 > 0) { broken = 1; next }
-    { gap = 100 * ($1 > $2 ? $1 - $2 : $2 - $1) / $2; if (gap > worst) worst = gap }
-    END {
-      if (broken || NR == 0) { print "a loss is missing or not finite"; exit 1 }
-      printf "losses within %.2g%% (limit %s%%)\n", worst, limit
-      exit worst > limit
-    }'
+# refusal STATUS RANKS FLAG...: returns that status, or $too_large if the plan shows that memory was the cause.
+refusal() {
+  (($1 == 2)) && figure is_too_large <<< "$(launch 1 "${@:3}" --plan --json --ranks "$2" 2> /dev/null)" 2> /dev/null &&
+    return $too_large
+  return "$1"
 }
+
+# train RUN RANKS FLAG...: a short run of $model. A flag that is given twice takes its last value.
+train() {
+  local flags=("${every_run[@]}" -x 8 -v 0 -g 0 -n 0 "${model[@]}" "${@:3}")
+  launch "$2" "${flags[@]}" -o "$runs/$1" || refusal $? "$2" "${flags[@]}"
+}
+hash_of() { figure weights_hash "$runs/$1"; }
+same_hash() { [[ -n $(hash_of "$1") && $(hash_of "$1") == "$(hash_of "$2")" ]]; }
+# losses_agree RUN REFERENCE PERCENT
+losses_agree() { figure losses_agree "$runs/$1" "$runs/$2" "$3"; }
 
 # at_largest_size COMMAND RANKS SIZE...: runs the command with each $size as $model, one micro-batch a rank in a step,
 # until one is not refused for lack of memory. A refusal comes at once, before anything is allocated.
@@ -68,7 +69,7 @@ at_largest_size() {
     model+=(-d $((model[3] * model[5] * $2)))
     "$1" "$2" 2>&1 | tee "$work/attempt"
     status=${PIPESTATUS[0]}
-    if ((status != 2)) || ! grep -q 'needs .* of memory' "$work/attempt"; then return "$status"; fi
+    ((status == too_large)) || return "$status"
   done
   echo "too little free memory, even for $size"
   exit $unavailable
@@ -76,28 +77,28 @@ at_largest_size() {
 
 # ---- Speed ----
 
-timed_run() { train "timed-${model[1]/:/-}-b${model[5]}-on-$1" "$1" -x "$timed_steps" -z 3; }
+timed_name() { echo "timed-${model[1]/:/-}-b${model[5]}-on-$1"; }
+timed_run() { train "$(timed_name "$1")" "$1" -x "$timed_steps" -z 3; }
 
-# our_speed RANKS SIZE...: the figures of train_gpt's last progress line, which average the later steps.
+# our_speed RANKS SIZE...
 our_speed() {
-  local figures
   at_largest_size timed_run "$@" || return 1
-  figures=$(grep -aoE '[0-9,]+ tokens/s( +[0-9.]+% MFU)?' "$work/attempt" | tail -n 1) || return 1
-  echo "$size: ${figures/  /, }"
+  printf '%s: ' "$size"
+  figure speed "$runs/$(timed_name "$1")"
 }
 llama_speed() { our_speed 1 "${llama_sizes[@]}"; }
 
-bench_ops() { "$tests/bench_ops" "${every_run[@]}" "${model[@]}"; }
+bench_ops() { "$tests/bench_ops" "${every_run[@]}" "${model[@]}" || refusal $? 1 "${every_run[@]}" "${model[@]}"; }
 time_per_operation() {
   at_largest_size bench_ops 1 "${gpt2_sizes[@]}" || return 1
   { echo "Time per operation, $size"; cat "$work/attempt"; } > "$work/figures.operations"
   # train_gpt knows the rated peak of only some cards, but any card can be held against its own best matmul.
-  # Operations are counted as for train_gpt's MFU: 6 a parameter, and 6 L C T for attention, for each token.
-  local run=timed-${model[1]}-b${model[5]}-on-1
-  if [[ ! -f $runs/$run/metrics.jsonl ]]; then echo "see the table" && return; fi
-  awk -v P="$(field "$run" parameters)" -v L="$(field "$run" layers)" -v C="$(field "$run" width)" -v T="${model[3]}" \
-    -v speed="$(field "$run" tokens_per_second)" '$1 == "matmul" {
-      printf "see the table; MFU against the measured matmul rate is %.1f%%\n", 100 * speed * 6 * (P + L * C * T) / ($2 * 1e9) }' "$work/attempt"
+  local run rate
+  run=$runs/$(timed_name 1) rate=$(awk '$1 == "matmul" { print $2 }' "$work/attempt")
+  [[ -n $rate ]] || { echo "the table has no matmul rate"; return 1; }
+  if [[ ! -f $run/metrics.jsonl ]]; then echo "see the table" && return; fi
+  printf 'see the table; MFU against the measured matmul rate is '
+  figure mfu_against "$run" "$rate"
 }
 
 peer_speed() {
@@ -109,7 +110,7 @@ peer_speed() {
 
 two_runs() {
   train first 1 -z 3 && train second 1 -z 3 || return 1
-  echo "${model[*]}: $(field first weights_hash) and $(field second weights_hash)"
+  echo "${model[*]}: $(hash_of first) and $(hash_of second)"
   same_hash first second
 }
 
@@ -120,17 +121,18 @@ two_stages() { train "$name-0" 1 -x 4 -z 0 && train "$name-3" 1 -x 4 -z 3; }
 same_bits_at_full_size() {
   local name=$1
   at_largest_size two_stages 1 "${@:2}" || return 1
-  echo "${model[*]:0:6}: $(field "$name-0" weights_hash) and $(field "$name-3" weights_hash)"
+  echo "${model[*]:0:6}: $(hash_of "$name-0") and $(hash_of "$name-3")"
   same_hash "$name-0" "$name-3"
 }
 
 follows_cpu() {
-  local verdict
+  local learned verdict
   model=("${for_both[@]}")
   train follower 1 --precision bf16 && train leader 1 --device cpu --precision fp32 || return 1
   # Two runs that learn nothing would agree as well.
-  values follower loss | awk 'NR == 1 { first = $1 } END { printf "bf16 went from %.3f to %.3f; ", first, $1; exit !($1 < 0.95 * first) }'
+  learned=$(figure has_learned "$runs/follower")
   verdict=$?
+  printf 'bf16 %s; ' "$learned"
   losses_agree follower leader 2 && return "$verdict"
 }
 
@@ -140,10 +142,10 @@ checkpoint_moves() {
   model=("${for_both[@]}" -x 6)
   train unmoved 1 "${here[@]}" || return 1
   model+=(-n 100 --keep 1 --resume)
-  train moved 1 "${here[@]}" --stop-after 2 && saved=$(field moved weights_hash) && train moved 1 "${there[@]}" --stop-after 2 || return 1
-  [[ -n $saved && $(field moved weights_hash) == "$saved" ]] || { echo "the CPU loaded other weights than were saved"; return 1; }
-  train moved 1 "${there[@]}" --stop-after 4 && saved=$(field moved weights_hash) && train moved 1 "${here[@]}" --stop-after 4 || return 1
-  [[ -n $saved && $(field moved weights_hash) == "$saved" ]] || { echo "$device loaded other weights than the CPU saved"; return 1; }
+  train moved 1 "${here[@]}" --stop-after 2 && saved=$(hash_of moved) && train moved 1 "${there[@]}" --stop-after 2 || return 1
+  [[ -n $saved && $(hash_of moved) == "$saved" ]] || { echo "the CPU loaded other weights than were saved"; return 1; }
+  train moved 1 "${there[@]}" --stop-after 4 && saved=$(hash_of moved) && train moved 1 "${here[@]}" --stop-after 4 || return 1
+  [[ -n $saved && $(hash_of moved) == "$saved" ]] || { echo "$device loaded other weights than the CPU saved"; return 1; }
   train moved 1 "${here[@]}" || return 1
   printf 'same hash after each move; '
   losses_agree moved unmoved 2
@@ -159,26 +161,26 @@ stages() {
       if [[ $reduce == ordered ]]; then
         same_hash "$name" base
       else
-        awk -v a="$(field "$name" loss)" -v b="$(field base loss)" 'BEGIN { exit !(a - b < 0.01 * b && b - a < 0.01 * b) }'
+        figure last_losses_agree "$runs/$name" "$runs/base" 1
       fi || { verdict=1 summary+=" DIFFERS:"; }
-      summary+=$(awk -v name="$ranks $reduce" -v a="$(field "$name" tokens_per_second)" -v b="$(field base tokens_per_second)" 'BEGIN { printf " %s %.2fx,", name, a / b }')
+      summary+=" $ranks $reduce $(figure speedup "$runs/$name" "$runs/base"),"
     done
   done
-  echo "hash $(field base weights_hash); speed over one-rank stage 0:${summary%,}"
+  echo "hash $(hash_of base); speed over one-rank stage 0:${summary%,}"
   return $verdict
 }
 
 resume() {
   model=(--layers 3 -t 32)
   train straight 1 && train resumed 2 -n 100 --stop-after 3 && train resumed 1 -n 100 --resume || return 1
-  echo "straight $(field straight weights_hash); 2 ranks, then 1: $(field resumed weights_hash)"
+  echo "straight $(hash_of straight); 2 ranks, then 1: $(hash_of resumed)"
   same_hash straight resumed
 }
 
 llama_same_bits() {
   model=("${llama_model[@]}" --precision bf16)
   train llama0 1 -z 0 && train llama3 1 -z 3 && train llama3-on-2 2 -z 3 || return 1
-  echo "stage 0 $(field llama0 weights_hash), stage 3 $(field llama3 weights_hash), on 2 ranks $(field llama3-on-2 weights_hash)"
+  echo "stage 0 $(hash_of llama0), stage 3 $(hash_of llama3), on 2 ranks $(hash_of llama3-on-2)"
   same_hash llama0 llama3 && same_hash llama0 llama3-on-2
 }
 

@@ -16,7 +16,7 @@ needs() {
 }
 
 for file in ./*.cu $(find src kernels dev -name '*.cpp' -o -name '*.cu'); do
-  [[ " $HAS  " == *" $(needs "$file") "* ]] || continue
+  [[ " $HAS  " == *" $(needs "$file") "* ]] || { echo "skipped $file, for lack of the headers of $(needs "$file")" >&2; continue; }
   case $file in
     kernels/*.cu | dev/emulator/*_test.cpp) echo "$file -- -x c++ -include dev/emulator/prelude.h -Wno-unknown-pragmas $*" ;;
     *) echo "$file -- -x c++ $*" ;;

@@ -6,7 +6,7 @@
 # It fetches the weights (550 MB) and, unless given a copy, the text. The flags go to train_gpt.
 set -euo pipefail
 # shellcheck source=scripts/launch.sh
-source "$(dirname "$0")/launch.sh"
+source "$(dirname "$(readlink -f "$0")")/launch.sh"
 # shellcheck source=scripts/words.sh
 source "$checkout/scripts/words.sh"
 python=${PYTHON:-python3}

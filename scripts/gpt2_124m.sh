@@ -13,7 +13,7 @@
 # With --plan, on 8 GPUs: 124439808 parameters; each holds 23.3 GB, and sends 436 MB in a step.
 set -euo pipefail
 # shellcheck source=scripts/recipe.sh
-source "$(dirname "$0")/recipe.sh"
+source "$(dirname "$(readlink -f "$0")")/recipe.sh"
 
 run_recipe runs/data/fineweb "--preset fineweb" \
   --model d12 --stage 2 --seq-len 1024 --micro-batch 64 --batch-tokens 524288 \

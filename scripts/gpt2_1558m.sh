@@ -14,7 +14,7 @@
 # With --plan, on 8 GPUs: 1557611200 parameters; each holds 49.1 GB, and sends 24.5 GB in a step.
 set -euo pipefail
 # shellcheck source=scripts/recipe.sh
-source "$(dirname "$0")/recipe.sh"
+source "$(dirname "$(readlink -f "$0")")/recipe.sh"
 
 run_recipe runs/data/fineweb-edu-100b "--preset fineweb-edu --config sample-100BT" \
   --model d48 --stage 2 --seq-len 1024 --micro-batch 16 --batch-tokens 1048576 \

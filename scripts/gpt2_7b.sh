@@ -15,7 +15,7 @@
 # With --plan, on 8 GPUs: 7316752320 parameters; each holds 58.3 GB, and sends 832 GB in a step.
 set -euo pipefail
 # shellcheck source=scripts/recipe.sh
-source "$(dirname "$0")/recipe.sh"
+source "$(dirname "$(readlink -f "$0")")/recipe.sh"
 
 run_recipe runs/data/fineweb-edu-100b "--preset fineweb-edu --config sample-100BT" \
   --model d72 --stage 2 --seq-len 1024 --micro-batch 4 --batch-tokens 2097152 \

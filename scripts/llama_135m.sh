@@ -14,7 +14,7 @@
 # With --plan, on 8 GPUs: 134515008 parameters; each holds 38.3 GB, and sends 471 MB in a step.
 set -euo pipefail
 # shellcheck source=scripts/recipe.sh
-source "$(dirname "$0")/recipe.sh"
+source "$(dirname "$(readlink -f "$0")")/recipe.sh"
 
 run_recipe runs/data/fineweb-edu-smollm2 "--preset fineweb-edu --tokenizer HuggingFaceTB/SmolLM2-135M" \
   --model llama:135m --stage 2 --seq-len 2048 --micro-batch 32 --batch-tokens 524288 \

@@ -15,7 +15,7 @@
 # With --plan, which needs no MODEL, on 8 GPUs: 8030261248 parameters; each holds 56.5 GB, and sends 126 GB in a step.
 set -euo pipefail
 # shellcheck source=scripts/recipe.sh
-source "$(dirname "$0")/recipe.sh"
+source "$(dirname "$(readlink -f "$0")")/recipe.sh"
 
 model=$(flag_value "${MODEL:-}" --model -e "$@")
 # Without a model, the named size would train from random weights, which is no fine-tuning.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing for `make` and `make test`, from Debian's or Ubuntu's packages. With --lint, also
-# what `make lint` needs. It does not install CUDA: make uses a toolkit if there is one.
+# Installs what is missing for `make` and `make test`, and Python, from Debian's or Ubuntu's packages. With --lint, also
+# what the rest of .ci/run needs. It does not install CUDA: make uses a toolkit if there is one.
 set -euo pipefail
 
 case ${1:-} in
@@ -19,7 +19,7 @@ if ! command -v apt-get > /dev/null; then
   exit 2
 fi
 
-wanted=(g++ make libcli11-dev nlohmann-json3-dev libxxhash-dev libgtest-dev libboost-context-dev iproute2)
+wanted=(g++ make libcli11-dev nlohmann-json3-dev libxxhash-dev libgtest-dev libboost-context-dev iproute2 python3 python3-venv)
 # The MPICH of Ubuntu 24.04 ("noble"), and of the systems built on it, cannot connect its ranks: each one starts
 # as rank 0 of 1. Open MPI is installed there, beside that MPICH if it is present, and `make` picks the one that works.
 default_mpi=(mpich libmpich-dev)
@@ -30,7 +30,7 @@ case $mpirun in
   "" | /usr/bin/*hydra*) wanted+=("${default_mpi[@]}") ;;
   /usr/bin/*) wanted+=(libopenmpi-dev) ;;
 esac
-if [[ ${1:-} == --lint ]]; then wanted+=(clang-format-14 clang-tidy-22 shellcheck python3-venv); fi
+if [[ ${1:-} == --lint ]]; then wanted+=(clang-format-14 clang-tidy-22 shellcheck git); fi
 
 missing=()
 for package in "${wanted[@]}"; do

@@ -97,7 +97,7 @@ def test_a_recipe_trains_when_scaled_down(commands, tmp_path, tokenizer_folder, 
 def test_without_its_libraries_a_command_says_what_to_install(script):
     result = subprocess.run([sys.executable, "-S", "-E", ROOT / script], capture_output=True, text=True)
     assert result.returncode == 2
-    assert re.fullmatch(r".* is missing\. Run: .* -m pip install -r .*requirements\.txt'?\n", result.stderr)
+    assert re.fullmatch(rf".* is missing\. Run: .* -m pip install '?{re.escape(str(ROOT))}'?\n", result.stderr)
 
 
 @pytest.mark.slow

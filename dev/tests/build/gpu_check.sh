@@ -8,17 +8,20 @@ case $1 in
   *) echo "Mock 9000, 580.1, 9.0, 81559 MiB" ;;
 esac
 END
-mock python3 <<< 'exit 1'
+# Without its site packages, Python has no PyTorch.
+mock python3 <<< "exec '$(python3 -c 'import sys; print(sys.executable)')' -I -S \"\$@\""
 mock mpirun << 'END'
 exec "${@:3}"
 END
 # It fits micro-batches up to $FITS, and has the fault that $FAULT names.
 mock train_gpt << 'END'
 [[ $1 != --help && $1 != --version ]] || { echo "train_gpt with Llama"; exit; }
-echo "flags $*"
 declare -A flag=([-z]=3 [-b]=1 [-t]=128)
 for word; do [[ $word == -* ]] || flag[$name]=$word; name=$word; done
-((flag[-b] <= ${FITS:-64})) || { echo "train_gpt: each rank needs 25 GB of memory but has less."; exit 2; }
+if ((flag[-b] <= ${FITS:-64})); then fits=true; else fits=false; fi
+[[ $* != *--plan* ]] || { echo "{\"fits\":$fits}"; exit; }
+echo "flags $*"
+if ! $fits || [[ ${FAULT:-} == refusal ]]; then echo "train_gpt: no." && exit 2; fi
 hash=abc last=5
 case ${FAULT:-}:${flag[--device]}:${flag[-z]} in
   hang:*) touch "$STARTED"; sleep 60 ;;
@@ -29,13 +32,18 @@ case ${FAULT:-}:${flag[--device]}:${flag[-z]} in
   drift:cuda:*) last=5.2 ;;
   not-finite:cuda:*) last=null ;;
   stuck:*) last=10 ;;
+  native:*) [[ ${flag[--reduce]} != native ]] || last=5.1 ;;
+  resume:*) [[ $* != *--resume* ]] || hash=def ;;
 esac
-printf '%s\n' "device    Mock 9000, cuDNN attention" "libraries cuDNN 9.99" "step 30/30  loss 5  400,000 tokens/s  32.5% MFU  0s left"
+printf '%s\n' "device    Mock 9000, cuDNN attention" "libraries cuDNN 9.99"
 mkdir -p "${flag[-o]}"
-printf '{%s}\n' '"parameters":1000,"layers":10,"width":25' '"loss":10' "\"loss\":$last,\"tokens_per_second\":400000" \
-  "\"weights_hash\":\"$hash\"" > "${flag[-o]}/metrics.jsonl"
+step='"event":"step","seconds":1,"tokens_per_second":400000,"mfu":0.325'
+printf '{%s}\n' '"event":"start","parameters":1000,"settings":{"layers":10,"width":25,"seq_len":1024}' \
+  "$step,\"loss\":10" "$step,\"loss\":$last" "\"event\":\"end\",\"weights_hash\":\"$hash\"" > "${flag[-o]}/metrics.jsonl"
 END
-mock bench_ops <<< 'echo "matmul 1000 GFLOP/s"; echo "linear  1.00  0.90  90%"'
+mock bench_ops << 'END'
+[[ ${FAULT:-} == no-table ]] || printf '%s\n' "matmul 1000 GFLOP/s" "linear  1.00  0.90  90%"
+END
 mock ops_test << 'END'
 [[ -z ${OWN_ATTENTION:-} ]] || { echo "our own kernel is wrong"; exit 1; }
 echo "[  PASSED  ] 9 tests."
@@ -48,7 +56,7 @@ export OUT=$here/out STARTED=$here/started
 gpu_check=("$sources/dev/gpu_check.sh" --bundle bundle.tar.gz)
 check() { run "${gpu_check[@]}" --only "$@"; }
 
-check 'speed|per operation|hash|CPU|stage 3|Llama' --text play.txt
+check 'speed|per operation|hash|CPU|stage 3|Llama|resume' --text play.txt
 expect "our speed and the table come before everything else" 0 '^== our speed.*-b 64: 400,000 tokens/s, 32.5% MFU.*linear +1.00.*== two runs.*== speed'
 run cat out/summary.txt
 # 400,000 tokens/s x 6 x (1000 + 10 x 25 x 1024) operations a token is 61.7% of 1000 GFLOP/s.
@@ -63,7 +71,7 @@ FITS=0 check 'Llama speed'
 expect "a model that cannot fit is skipped, with the reason" 0 'skipped .*too little free memory'
 
 for case in "random:two runs" "no-hash:two runs" "stage:stage 3" "stage:Llama, same" "drift:loss follows" "not-finite:loss follows" \
-  "stuck:loss follows" "load:checkpoint"; do
+  "stuck:loss follows" "load:checkpoint" "native:stage 3" "resume:resume" "refusal:our speed" "no-table:time per"; do
   FAULT=${case%:*} check "${case#*:}"
   expect "the fault '${case%:*}' fails the part '${case#*:}'" 1 "${case#*:}[^:]* FAILED"
 done

@@ -37,6 +37,8 @@ expect "a mended link works" 0 'arrived.*arrived'
 "$hosts" run host2 sh -c 'echo $$ > rank; exec sleep 60' < /dev/null > /dev/null 2>&1 &
 disown
 while [[ ! -s rank ]] && kill -0 $!; do sleep 0.1; done
+run readlink "/proc/$(cat rank)/ns/net"
+expect "a rank is running" 0 net
 "$hosts" down
 run readlink "/proc/$(cat rank)/ns/net"
 expect "down ends what still runs" 1

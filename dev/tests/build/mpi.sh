@@ -30,7 +30,7 @@ launcher mpirun 'echo "no launches on a login node"; exit 1'
 run make_here NO_CUDA=1 build/config.mk
 expect "a node that forbids launches can still build" 0 'WARNING .*could not start two ranks'
 
-# dev/bundle.sh checks what it packed. These "programs" leave no metrics of a run on two ranks.
+# dev/bundle.sh checks what it packed. These "programs" leave no checkpoint of a run on two ranks.
 mkdir -p portable/tests/gpu
 for program in train_gpt test_gpt tests/gpu/{ops_test,engine_test,bench_ops} mpiexec.hydra hydra_pmi_proxy; do cp "$(type -P true)" "portable/$program"; done
 echo "LAUNCH := $here/portable/mpiexec.hydra" > portable/config.mk

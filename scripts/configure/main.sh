@@ -2,16 +2,16 @@
 # Finds the compiler, MPI and the libraries by compiling and linking against them, says what it found, and
 # writes the Makefile's settings. `make` runs it whenever its own inputs change.
 #
-# Usage: scripts/configure.sh BUILD_FOLDER
+# Usage: scripts/configure/main.sh BUILD_FOLDER
 # Reads: CXX, MPICXX, MPIRUN, NVCC, CUDA_HOME, CPU_ARCH, CUDA_ARCH, NO_CUDA, NO_NCCL, NO_CUDNN
 set -euo pipefail
 
-# shellcheck source=scripts/survey.sh
+# shellcheck source=scripts/configure/survey.sh
 source "$(dirname "$0")/survey.sh"
-# shellcheck source=scripts/configure_mpi.sh
-source "$(dirname "$0")/configure_mpi.sh"
-# shellcheck source=scripts/configure_cuda.sh
-source "$(dirname "$0")/configure_cuda.sh"
+# shellcheck source=scripts/configure/mpi.sh
+source "$(dirname "$0")/mpi.sh"
+# shellcheck source=scripts/configure/cuda.sh
+source "$(dirname "$0")/cuda.sh"
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Says where on this machine the tools, the optional libraries and the GPUs are, without compiling anything.
 # `make` runs it every time, and searches again when the answer changes: after NCCL was installed, for example.
-# scripts/configure.sh sources it, so that both look in the same places.
+# scripts/configure/main.sh sources it, so that both look in the same places.
 #
-# Usage: scripts/survey.sh BUILD_FOLDER
+# Usage: scripts/configure/survey.sh BUILD_FOLDER
 set -euo pipefail
 
 build=$1

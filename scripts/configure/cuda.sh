@@ -1,5 +1,5 @@
-# shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/configure.sh.
-# The part of scripts/configure.sh that finds the CUDA toolkit, NCCL and cuDNN, and picks the GPUs to compile for.
+# shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/configure/main.sh.
+# The part of scripts/configure/main.sh that finds the CUDA toolkit, NCCL and cuDNN, and picks the GPUs to compile for.
 
 # find_cuda_library NAME HEADER STATEMENT: on the usual paths, or inside the wheels that PyTorch installs.
 find_cuda_library() {

@@ -1,5 +1,5 @@
-# shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/configure.sh.
-# The part of scripts/configure.sh that finds an MPI whose launcher and library work together.
+# shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/configure/main.sh.
+# The part of scripts/configure/main.sh that finds an MPI whose launcher and library work together.
 
 # find_mpi_library MPIRUN: builds $scratch/probe, which prints the number of ranks that it can see. The library
 # must be that of this mpirun, and Debian lets mpirun and mpicc point at different MPIs.
