@@ -23,7 +23,8 @@ library lib/libcublasLt.so 'int cublasLtGetVersion() { return 1; }'
 library lib/libcudart.so ""
 # These two also hide any real headers of this machine.
 header include/nccl.h '#error NCCL is not installed.'
-header include/cudnn.h '#define CUDNN_MAJOR 8'
+header include/cudnn.h '#define CUDNN_MAJOR 8' 'extern "C" int cudnnGetVersion();'
+library lib/libcudnn.so 'int cudnnGetVersion() { return 8; }'
 mkdir -p kernels/cuda && touch kernels/cuda/one.cu
 
 search() { run make_here build/config.mk; }

@@ -21,6 +21,8 @@ CORES=2 run "$sources/scripts/slurm.sh" --out big
 expect "one core a rank gets a warning with its remedy" 0 'WARNING.*--cpus-per-task 4' 'trained with'
 run grep -m 1 'sbatch --nodes' "$sources/scripts/slurm.sh"
 expect "the example asks for cores" 0 '--cpus-per-task 4'
+run grep '^#SBATCH' "$sources/scripts/slurm.sh"
+expect "Slurm is asked to warn the script itself, and may requeue it" 0 '--signal=B:USR1@' '--requeue' '--open-mode=append'
 
 # This launcher says what it was asked for. Like Open MPI 5's, it dies of SIGTERM, and saves only on SIGUSR1.
 mock found-mpirun << 'END'
