@@ -17,7 +17,7 @@ from train_gpt_tools.runs import launch
 from train_gpt_tools.runs.metrics import events_of
 
 ROOT = Path(__file__).resolve().parents[1]
-RATES = ("3e-5", "1e-4", "3e-4")
+RATES = {"small": ("3e-5", "1e-4", "3e-4"), "larger": ("1e-5", "3e-5", "1e-4")}
 NAMES = ("Ada", "Ben", "Chen", "Dana", "Emil", "Fay", "Gus", "Hana", "Ivan", "Jo", "Kim", "Lev")
 NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
 AISLES = {
@@ -75,11 +75,11 @@ def main() -> None:
     print(f"The loss on other text is {before:.3f} at the start.")
     for name, packing in (("small", "--no-pack"), ("larger", "--pack")):
         data = [folder / f"{name}.jsonl", "--val-data", folder / f"{name}_val.jsonl", packing]
-        for rate in RATES:
+        for rate in RATES[name]:
             out = folder / f"{name}-{rate}"
             batch = ["--micro-batch", 4] if name == "small" else []
             run_verb("finetune", base, *data, *batch, "--lr", rate, "--checkpoint-every", 0, "--out", out)
-            learned = ", ".join(f"{event['loss']:.3f}" for event in events_of(out, "val"))
+            learned = ", ".join(f"{event['loss']:.4f}" for event in events_of(out, "val"))
             forgotten = loss_on_other_text(out / "model", folder) - before
             print(f"{name} at {rate}: held-out loss by epoch {learned}; other text {forgotten:+.3f}", flush=True)
 

@@ -41,8 +41,9 @@ def test_a_batch_that_the_user_gives_is_kept():
     assert choices.text_batch(128, 4, None) == Batch(128, 4, 32)
 
 
-def test_wider_models_get_lower_rates():
-    assert [choices.learning_rate("llama", width) for width in (576, 2048, 4096)] == ["1e-4", "3e-5", "1e-5"]
+def test_wider_models_and_larger_files_get_lower_rates():
+    assert [choices.learning_rate("llama", width, 10) for width in (576, 2048, 4096)] == ["1e-4", "3e-5", "1e-5"]
+    assert [choices.learning_rate("llama", width, 22) for width in (576, 2048, 4096)] == ["3e-5", "3e-5", "1e-5"]
 
 
 def test_each_flag_reaches_its_program():

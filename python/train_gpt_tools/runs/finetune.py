@@ -60,14 +60,8 @@ def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
     epoch_steps = math.ceil(rows / batch.rows)
     steps = (arguments.epochs or choices.EPOCHS) * epoch_steps
 
-    flags = [
-        *data.flags,
-        *batch.flags(),
-        "--steps",
-        steps,
-        "--lr",
-        choices.learning_rate(shape["family"], shape["width"]),
-    ]
+    rate = choices.learning_rate(shape["family"], shape["width"], epoch_steps)
+    flags = [*data.flags, *batch.flags(), "--steps", steps, "--lr", rate]
     flags += ["--val-every", epoch_steps, "--val-batches", ALL, "--keep", 1]
     if saves_milestones(arguments):
         flags += ["--keep-every", epoch_steps]
@@ -83,15 +77,13 @@ def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
 
 
 def announce(run: NewRun) -> str:
-    steps = run.plan["settings"]["steps"]
+    steps, rate = run.plan["settings"]["steps"], run.plan["settings"]["lr"]
     epochs, rest = divmod(steps, run.epoch_steps)
     length = f"{steps / run.epoch_steps:.3g} epochs" if rest else counted(epochs, "epoch")
     step = counted(run.batch.tokens(), "token")
     if chats := run.data.conversations:
         step = "about " + counted(round(run.batch.rows * chats.count / chats.rows), "conversation")
-    sentence = (
-        f"Fine-tuning for {length}: {counted(steps, 'step')} of {step}, at a rate of {run.plan['settings']['lr']:g}."
-    )
+    sentence = f"Fine-tuning for {length}: {counted(steps, 'step')} of {step}, at a rate of {rate:g}."
     return printable(f"{run.data.report}\n\n{sentence}".lstrip())
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 EPOCHS = 3
 LEAST_EPOCH_STEPS = 8  # A small file of conversations gets a smaller batch, so that an epoch still has this many steps.
+SHORT_EPOCH_STEPS = 16
 MICRO_BATCHES = 8  # In a step on text or on GPUs, so that eight ranks all have work.
 MOST_ROW_CONVERSATIONS = 4
 TEXT_SEQ_LEN = {"cpu": 128, "cuda": 1024}
@@ -42,9 +43,12 @@ def clamp(least: int, value: int, most: int) -> int:
     return max(least, min(value, most))
 
 
-def learning_rate(family: str, width: int) -> str:
-    """The wider a model is, the lower the rate that it can take without forgetting. docs/models.md has the sweep."""
-    if family == "gpt2" or width <= 1024:
+def learning_rate(family: str, width: int, epoch_steps: int) -> str:
+    """Few steps need a high rate to learn anything. With more steps or a wider model, that rate only adds forgetting.
+
+    docs/models.md has the sweep.
+    """
+    if family == "gpt2" or (width <= 1024 and epoch_steps <= SHORT_EPOCH_STEPS):
         return "1e-4"
     return "3e-5" if width <= 2048 else "1e-5"
 
