@@ -81,6 +81,13 @@ expect "a fault that small batches hide fails the parts at full size" 1 'two run
 check '^operations|engine'
 expect "a failure of our own attention is shown" 1 'operations +FAILED .*our own kernel is wrong'
 expect "a filter that matches no test fails" 1 'engine +FAILED .*no test ran'
+check 'twin|^speed'
+expect "without PyTorch, its parts say that they are skipped" 0 'twin +skipped .*no PyTorch' 'speed +skipped .*no PyTorch'
+mock failing-python << 'END'
+[[ $1 == -c ]]
+END
+PYTHON=failing-python check 'twin|^speed'
+expect "with it, they can fail" 1 'twin +FAILED' 'speed +FAILED'
 
 FAULT=hang check 'our speed|two runs' --seconds 2
 expect "at the deadline, the report still comes" 1 'our speed +UNFINISHED .*out of time' 'two runs, one hash +UNFINISHED' all.tar.gz

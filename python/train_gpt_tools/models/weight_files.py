@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,13 +18,13 @@ from train_gpt_tools.command import BadInput, gist, pip_install
 from train_gpt_tools.models import hub
 
 # In order of preference. Each is one file, or several that are listed in NAME.index.json.
-# The parts of a name that train_gpt ignores too: those of torch.compile, DDP, FSDP and transformers' model classes.
-WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "transformer", "model"}
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 NAMED_WEIGHTS = "transformers_weights"  # This key of config.json names another file, which transformers then reads.
 TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
-# What torch.compile and DistributedDataParallel put into names. They may wrap each other, or each block.
-WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")
+# train_gpt ignores these parts of a tensor's name, and so do we. The first are what torch.compile, DDP and FSDP put
+# there. They may wrap each other, or each block. A model that was saved without its head lacks the second.
+WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+BODIES = ("transformer", "model")
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,12 @@ def _pickled_in(path: Path) -> dict[str, Stored]:
         raise BadInput(f"{path} is damaged, or holds more than tensors, and so is not loaded.") from None
 
 
+def _without(parts: tuple[str, ...], name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in parts)
+
+
 def bare_name(name: str) -> str:
-    """A tensor's name without the parts that wrappers add, or that a model saved without its head lacks."""
-    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+    return _without(WRAPPERS + BODIES, name)
 
 
 def _paths_of(source: str) -> list[Path]:
@@ -113,7 +115,7 @@ def open_weights(source: str) -> dict[str, Stored]:
             if file.read(64).startswith(b"version https://git-lfs"):
                 raise BadInput(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
         tensors |= _safetensors_in(path) if path.suffix == ".safetensors" else _pickled_in(path)
-    return {WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+    return {_without(WRAPPERS, name): tensor for name, tensor in tensors.items()}
 
 
 def write_weights(tensors: dict[str, Stored], config: dict[str, Any], folder: Path) -> None:
