@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from prepared import edit_json
 
 ROOT = Path(__file__).resolve().parents[2]
 TWIN = ROOT / "dev" / "twin"
@@ -44,7 +45,7 @@ def test_a_contender_that_fails_leaves_the_others_running(tmp_path):
     tokens = write_tokens(tmp_path / "tokens.bin", 1000, 300)
     small = {"layers": 1, "seq_len": 8, "batch_tokens": 64, "steps": 2, "train_data": tokens}
     contenders = [Contender("broken", Recipe(**small, vocab=5)), Contender("sound", Recipe(**small, vocab=300))]
-    broken, sound = run_case(Case("", 2, 1, contenders), 2, False, [], tmp_path / "run")
+    broken, sound = run_case(Case("", 2, 1, contenders), 2, False, tmp_path / "run")
     assert "vocabulary" in broken.failure
     assert (sound.failure, len(sound.step_seconds)) == ("", 2)
 
@@ -82,7 +83,12 @@ def test_gpu_memory_is_the_largest_rise(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("d13", "no case d13"), ("--repeats 0", "at least 1"), ("--against /missing", "not an executable")],
+    [
+        ("d13", "no case d13"),
+        ("--repeats 0", "at least 1"),
+        ("--against /missing", "not an executable"),
+        ("--peers ddp,trl", "no peer trl"),
+    ],
 )
 def test_bad_input_gets_one_line(flags, message):
     done = subprocess.run([sys.executable, TWIN / "bench.py", *flags.split()], capture_output=True, text=True)
@@ -130,7 +136,7 @@ def test_our_figure_is_out_before_a_peer_starts(tmp_path, monkeypatch):
         return Run([{"seconds": 1.0}] * 15, 1, "cpu")
 
     monkeypatch.setattr(bench, "run_once", run_once)
-    bench.run_case(cpu_case("tiny", tmp_path), 1, False, [], tmp_path, lambda result: order.append(result.speed))
+    bench.run_case(cpu_case("tiny", tmp_path), 1, False, tmp_path, lambda result: order.append(result.speed))
     assert order[:5] == ["train_gpt, stage 3", 4096, "train_gpt, stage 0", 4096, "PyTorch, one process"]
 
 
@@ -152,3 +158,53 @@ def test_tokens_past_65536_reach_the_twin(tmp_path):
 
     tokens = read_tokens(Path(write_tokens(tmp_path / "tokens.bin", 1000, 128256)))
     assert (len(tokens), 65536 < tokens.max() < 128256) == (1000, True)
+
+
+def test_each_peer_runs_in_every_form_that_the_machine_has(tmp_path):
+    from cases import cpu_case, with_rivals
+    from failure import Failure
+    from peers import Peers, forms_for
+
+    def rivals(*names, on_gpu=False, only_eager=False, cpu_has_bf16=False):
+        peers = Peers(forms_for(on_gpu, only_eager, cpu_has_bf16), names)
+        contenders = with_rivals(cpu_case("tiny", tmp_path), "", peers).contenders
+        return [" ".join([each.mode, *each.form.flags()]) for each in contenders if not each.is_ours]
+
+    assert rivals() == ["single", "single --compile", "ddp", "ddp --compile", "fsdp2", "fsdp2 --compile"]
+    assert rivals(only_eager=True) == ["single", "ddp", "fsdp2"]
+    assert rivals(on_gpu=True) == ["single --compile", "ddp --compile", "fsdp2 --compile"]
+    assert rivals(cpu_has_bf16=True)[2:4] == ["single --precision bf16", "single --compile --precision bf16"]
+    assert rivals("ddp-compiled", "single") == ["single", "ddp --compile"]
+    with pytest.raises(Failure, match="ddp-bf16 does not run"):
+        rivals("ddp-bf16")
+
+
+def test_the_fine_tuning_table_has_a_ratio_for_each_form():
+    from finetuning import Entry, entry_table
+    from peers import EAGER, Form
+    from programs import Run
+
+    def entry(name, form, seconds, mebibytes):
+        steps = [{"seconds": seconds / 2, "counted_tokens": 600, "computed_tokens": 1000}] * 2
+        return Entry(name, [], form, [Run(steps, mebibytes << 20, "cpu", seconds + 5)])
+
+    entries = [entry("ours", None, 40, 300), entry("padded", EAGER, 200, 900), entry("single", EAGER, 100, 500)]
+    entries += [entry("compiled", Form(compiled=True), 120, 600), Entry("bf16", [], Form(bf16=True), failure="no room")]
+    header, ours, *_, failed = (" ".join(line.split()) for line in entry_table(entries).splitlines())
+    assert "/ best eager / best compiled whole command peak / least peer" in header
+    assert ours == "ours 2 1,200 2,000 40.0 s - 2.50x 3.00x 45.0 s 300 MiB 0.60x"
+    assert failed == "bf16 failed: no room"
+
+
+def test_finetune_and_trl_learn_from_the_same_tokens(tmp_path, chat_folder, make_llama, capsys):
+    from finetuning import Job, benchmark
+    from peers import EAGER, Peers
+
+    make_llama()
+    edit_json(chat_folder / "config.json", max_position_embeddings=4096)
+    assert benchmark(Job(str(chat_folder), 12, 1), Peers([EAGER], ("trl-padded",)), tmp_path) == 0
+    ours, trl = (line.replace(",", "").split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (ours[0], trl[:4]) == ("train_gpt", ["TRL", "padded", "batches", "2"])
+    (counted, computed), (trl_counted, trl_computed) = map(int, ours[2:4]), map(int, trl[4:6])
+    assert counted == trl_counted
+    assert counted < computed < trl_computed

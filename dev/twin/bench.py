@@ -1,10 +1,16 @@
 #!/usr/bin/env python3
-"""Times train_gpt beside the PyTorch twin. The contenders take turns, so a machine's drift falls on all alike.
+"""Times train_gpt beside PyTorch and TRL. The contenders take turns, so a machine's drift falls on all alike.
 
-    CPU cases   tiny, tiny-8 (on 8 ranks), d12, llama:135m, scaling (train_gpt alone, at ten times the work)
-    GPU cases   d12, d48, llama:1b, in bf16 on every visible GPU, against torch.compile
+    CPU cases   tiny, tiny-8 (on 8 ranks), d12, llama:135m, scaling (train_gpt alone, at ten times the work),
+                finetune (an epoch of conversations on a pretrained model, which is downloaded)
+    GPU cases   d12, d48, llama:1b, in bf16 on every visible GPU
+
+    Peers       single, ddp and fsdp2; for finetune, trl-padded and trl-single. On the CPU each also runs as
+                NAME-compiled and, where the processor has bf16 instructions, as NAME-bf16 and NAME-compiled-bf16.
+                On a GPU only NAME-compiled runs, unless --eager is given.
 
     dev/twin/bench.py tiny d12 --against ../release/train_gpt --no-torch    a change beside an earlier build
+    dev/twin/bench.py finetune --peers trl-single --repeats 1               one case beside one peer
 
 tokens/s is the median over the repeats of each run's median step, without its first steps; spread is their range.
 Memory is the fullest rank's peak: resident on the CPU, and as nvidia-smi sees it on a GPU. FLOPs are counted by
@@ -21,9 +27,11 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+import finetuning
 from cases import CPU_CASES, CUDA_CASES, Case, Contender, cpu_case, cuda_case, with_rivals
 from failure import Failure, Parser, run_main
 from gpu_memory import GpuMemoryWatch
+from peers import ALL_NAMES, Peers, forms_for
 from programs import HERE, Run, from_launch_sh, reason_in, run_train_gpt, run_twin
 from recipe import Recipe
 from report import Machine, Result, first_figure, peer_table, scaling_table
@@ -45,9 +53,10 @@ def machine_without_torch(device: str) -> Machine:
     return Machine(names.stdout.partition("\n")[0], gpus)
 
 
-def run_once(contender: Contender, ranks: int, flags: list[str], twin_flags: list[str], out: Path) -> Run:
+def run_once(contender: Contender, ranks: int, flags: list[str], out: Path) -> Run:
     if contender.mode:
-        return run_twin(contender.recipe, contender.mode, ranks, flags + twin_flags, out)
+        twin_flags = [*flags, "--implementation", "plain", *contender.form.flags()]
+        return run_twin(contender.recipe, contender.mode, ranks, twin_flags, out)
     return run_train_gpt(contender.recipe, ranks, [*flags, "--stage", str(contender.stage)], out, contender.program)
 
 
@@ -55,7 +64,6 @@ def run_case(
     case: Case,
     repeats: int,
     on_gpu: bool,
-    twin_flags: list[str],
     out: Path,
     after_first_run: Callable[[Result], None] = lambda _: None,
 ) -> list[Result]:
@@ -66,9 +74,9 @@ def run_case(
             try:
                 if on_gpu:
                     with GpuMemoryWatch() as watch:
-                        run = run_once(result.contender, case.ranks, flags, twin_flags, out)
+                        run = run_once(result.contender, case.ranks, flags, out)
                 else:
-                    run = run_once(result.contender, case.ranks, flags, twin_flags, out)
+                    run = run_once(result.contender, case.ranks, flags, out)
             except Failure as failure:
                 result.failure = str(failure)
             else:
@@ -84,12 +92,21 @@ def parse() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="(all of the device's)")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="runs of each contender (3)")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(cuda, if there is a GPU)")
-    parser.add_argument("--eager", action="store_true", help="no torch.compile on a GPU, where it cannot work")
+    parser.add_argument("--eager", action="store_true", help="no torch.compile, which is slow to start")
+    parser.add_argument("--peers", default="", metavar="A,B", help="only these, such as ddp,ddp-compiled (all)")
     parser.add_argument("--against", default="", metavar="PATH", help="another train_gpt, as one more contender")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out; it need not be installed")
+    parser.add_argument("--model", default=finetuning.MODEL, metavar="NAME|FOLDER", help="for finetune (%(default)s)")
+    parser.add_argument("--conversations", type=int, default=64, metavar="N", help="for finetune (64)")
     options = parser.parse_intermixed_args()
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    options.peers = tuple(name.strip().lower() for name in options.peers.split(",") if name.strip())
+    for name in options.peers:
+        if name not in ALL_NAMES:
+            parser.error(f"there is no peer {name}")
+    if options.peers and options.no_torch:
+        parser.error("--no-torch leaves out all peers, so it does not go with --peers")
+    if min(options.repeats, options.conversations) < 1:
+        parser.error("--repeats and --conversations must be at least 1")
     for name in options.cases:
         if name not in CPU_CASES + CUDA_CASES:
             parser.error(f"there is no case {name}")
@@ -112,12 +129,14 @@ def benchmark(options: argparse.Namespace, scratch: Path) -> int:
     for name in options.cases:
         if name not in known:
             raise Failure(f"{name} is not a case for --device {device}, which has {', '.join(known)}.")
-    compiled = on_gpu and not options.eager
-    twin_flags = ["--implementation", "plain", *(["--compile"] if compiled else [])]
+    forms = [] if options.no_torch else forms_for(on_gpu, options.eager, machine.cpu_has_bf16)
+    peers = Peers(forms, options.peers)
 
     print(machine.describe())
     if not options.no_torch:
-        print(f"PyTorch runs plain modules with SDPA and fused AdamW, {'compiled' if compiled else 'eagerly'}.")
+        print("PyTorch runs plain modules with SDPA and fused AdamW.")
+    if not options.no_torch and not on_gpu and not machine.cpu_has_bf16:
+        print("This processor has no bf16 instructions, so no peer runs under bf16 autocast.")
     if options.against:
         print(f"--against is {options.against}.")
 
@@ -126,12 +145,17 @@ def benchmark(options: argparse.Namespace, scratch: Path) -> int:
             print(first_figure(result, machine), flush=True)
 
     status = 0
-    for name in options.cases or known:
+    # finetune needs the Python tools' libraries, so it is not a default where PyTorch need not be installed.
+    for name in options.cases or [name for name in known if name != "finetune" or not options.no_torch]:
+        if name == "finetune":
+            job = finetuning.Job(options.model, options.conversations, options.repeats, options.against)
+            status |= finetuning.benchmark(job, peers, scratch)
+            continue
         case = cuda_case(name, scratch, machine.gpus) if on_gpu else cpu_case(name, scratch)
         if name != "scaling":
-            case = with_rivals(case, options.against, torch=not options.no_torch)
+            case = with_rivals(case, options.against, peers)
         print(f"\n{case.title}", flush=True)
-        results = run_case(case, options.repeats, on_gpu, twin_flags, out, announce)
+        results = run_case(case, options.repeats, on_gpu, out, announce)
         print(scaling_table(results) if name == "scaling" else peer_table(results, machine), flush=True)
         if any(result.failure and result.contender.is_ours for result in results):
             status = 1

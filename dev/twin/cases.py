@@ -5,9 +5,10 @@ import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from peers import EAGER, Form, Peers
 from recipe import Recipe, named_recipe
 
-CPU_CASES = ("tiny", "tiny-8", "d12", "llama:135m", "scaling")
+CPU_CASES = ("tiny", "tiny-8", "d12", "llama:135m", "scaling", "finetune")
 CUDA_CASES = ("d12", "d48", "llama:1b")
 PEER_NAMES = {"single": "one process", "ddp": "DDP", "fsdp2": "FSDP2"}
 
@@ -19,6 +20,7 @@ class Contender:
     mode: str = ""  # The twin's. Empty for train_gpt.
     stage: int = 3
     program: str = ""  # Another train_gpt, such as an earlier release.
+    form: Form = EAGER  # A peer's.
 
     @property
     def is_ours(self) -> bool:
@@ -62,11 +64,17 @@ def against_peers(name: str, recipe: Recipe, ranks: int, untimed_steps: int) -> 
     return Case(f"{name}: {work}, {ranks} rank{'s' * (ranks > 1)}", ranks, untimed_steps, ours + peers)
 
 
-def with_rivals(case: Case, against: str, torch: bool) -> Case:
+def with_rivals(case: Case, against: str, peers: Peers) -> Case:
     """The other train_gpt runs straight after ours and in the same stage, so that the two meet the same machine."""
-    first, *rest = (contender for contender in case.contenders if torch or not contender.mode)
+    first, *rest = (contender for contender in case.contenders if contender.is_ours)
     other = [replace(first, name=f"--against, stage {first.stage}", program=against)] if against else []
-    return replace(case, contenders=[first, *other, *rest])
+    chosen = [
+        replace(peer, name=form.title(peer.name), form=form)
+        for peer in case.contenders
+        if peer.mode
+        for form in peers.forms_of(peer.mode)
+    ]
+    return replace(case, contenders=[first, *other, *rest, *chosen])
 
 
 def scaling(scratch: Path) -> Case:

@@ -50,7 +50,11 @@ def main() -> int:
         if torch._C._has_mkldnn:
             x, weight = a.to_mkldnn(), b.to_mkldnn()
             rates["PyTorch's oneDNN"] = best_rate(lambda: torch.nn.functional.linear(x, weight), 2 * size**3)
-    print(json.dumps({"name": name, "gpus": gpus, "torch": torch.__version__, "matmul_rates": rates}))
+    # Without such instructions PyTorch emulates bf16, which is slower than fp32. The last name is Arm's.
+    capabilities = torch.cpu.get_capabilities() if gpus == 0 else {}
+    has_bf16 = any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    machine = {"name": name, "gpus": gpus, "torch": torch.__version__, "matmul_rates": rates, "cpu_has_bf16": has_bf16}
+    print(json.dumps(machine))
     return 0
 
 

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from failure import Failure
 from recipe import Recipe
 
 HERE = Path(__file__).resolve().parent
+SCRIPTS = HERE.parents[1] / "scripts"
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,13 @@ class Run:
     steps: list[dict[str, Any]]  # The step events of metrics.jsonl.
     resident_bytes: int  # The peak of its largest process.
     device: str
+    seconds: float = 0  # Of the whole command.
 
 
 def reason_in(output: str) -> str:
     """The line that says most about a failure: the launcher's and PyTorch's last words are seldom the cause."""
     lines = [line.strip() for line in output.splitlines() if any(c.isalpha() for c in line)]
-    for sign in ("out of memory", "train_gpt: ", "Error: ", "twin.py: ", "launch: "):
+    for sign in ("out of memory", "train_gpt: ", "Error: ", "twin.py: ", "sft.py: ", "launch: "):
         for line in reversed(lines):
             if sign in line:
                 return line
@@ -38,22 +41,25 @@ def reason_in(output: str) -> str:
 def run(command: list[str], out: Path) -> Run:
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": output}
+        start = time.perf_counter()
         with subprocess.Popen([*command, "--out", str(out)], **streams) as process:
             # The kernel reports the largest peak among a process and its descendants, not their sum: a rank's, since
             # launchers are small. This process counts too, up to the exec, so callers that measure must stay small.
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - start
         if process.returncode != 0:
             output.seek(0)
             raise Failure(reason_in(output.read()))
     events = [json.loads(line) for line in (out / "metrics.jsonl").read_text(errors="replace").splitlines()]
     unit = 1 if sys.platform == "darwin" else 1024
-    return Run([event for event in events if event["event"] == "step"], usage.ru_maxrss * unit, events[0]["device"])
+    steps = [event for event in events if event["event"] == "step"]
+    return Run(steps, usage.ru_maxrss * unit, events[0]["device"], seconds)
 
 
 def from_launch_sh(function: str) -> list[str]:
     """The command that calls one of that script's functions."""
-    return ["bash", "-c", 'source "$1" && "${@:2}"', "launch", str(HERE.parents[1] / "scripts" / "launch.sh"), function]
+    return ["bash", "-c", 'source "$1" && "${@:2}"', "launch", str(SCRIPTS / "launch.sh"), function]
 
 
 def run_train_gpt(recipe: Recipe, ranks: int, flags: list[str], out: Path, program: str = "") -> Run:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 from cases import Contender
+from peers import Form
 
 # Dense bf16 FLOP/s, by a part of the GPU's name. The first match counts. train_gpt has the same table.
 GPU_PEAKS = {
@@ -23,6 +25,7 @@ class Machine:
     gpus: int
     torch: str = ""  # The version. Without PyTorch no matmul rate is measured.
     matmul_rates: dict[str, float] = field(default_factory=dict)  # FLOP/s of all cores or of one GPU, by method.
+    cpu_has_bf16: bool = False
 
     @property
     def gpu_peak(self) -> float | None:
@@ -55,23 +58,30 @@ def ratio(value: float, base: float | None) -> str:
     return f"{value / base:.2f}x" if value and base else "-"
 
 
-def memory(result: Result) -> str:
-    return f"{result.peak_bytes / 2**20:,.0f} MiB" if result.peak_bytes else "-"
+def spread(seconds: list[float]) -> str:
+    return f"{(max(seconds) - min(seconds)) / median(seconds):.0%}" if len(seconds) > 1 else "-"
 
 
-def table(header: list[str], results: list[Result], cells: dict[str, list[str]]) -> str:
-    """A contender that failed has its reason in place of figures."""
-    name_width = max(len(result.contender.name) for result in results)
+def mebibytes(count: int) -> str:
+    return f"{count / 2**20:,.0f} MiB" if count else "-"
+
+
+def table(header: list[str], failures: dict[str, str], cells: dict[str, list[str]]) -> str:
+    """`failures` has every contender, in order. One that failed has its reason there, in place of figures."""
+    name_width = max(map(len, failures))
     widths = [max(map(len, column)) for column in zip(header, *cells.values(), strict=True)]
 
     def join(row: list[str]) -> str:
         return "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
 
     lines = [("", join(header))]
-    for result in results:
-        name = result.contender.name
-        lines.append((name, f"failed: {result.failure}" if result.failure else join(cells[name])))
+    for name, failure in failures.items():
+        lines.append((name, f"failed: {failure}" if failure else join(cells[name])))
     return "\n".join(f"  {name:{name_width}}  {rest}" for name, rest in lines)
+
+
+def failures_of(results: list[Result]) -> dict[str, str]:
+    return {result.contender.name: result.failure for result in results}
 
 
 def first_figure(result: Result, machine: Machine) -> str:
@@ -82,26 +92,37 @@ def first_figure(result: Result, machine: Machine) -> str:
     return f"  {result.contender.name}, first run: {result.speed:,.0f} tokens/s{mfu}"
 
 
+def best_of_each_form(speeds: list[tuple[Form, float]]) -> dict[str, float]:
+    """The fastest peer in each form, under its column's heading."""
+    best: dict[Form, float] = {}
+    for form, speed in speeds:
+        best[form] = max(speed, best.get(form, 0))
+    return {f"/ best {form.name if len(best) > 1 else 'peer'}": speed for form, speed in best.items()}
+
+
+def speed_over(base: float, result: Result) -> str:
+    return ratio(result.speed, base)
+
+
 def peer_table(results: list[Result], machine: Machine) -> str:
     finished = [result for result in results if not result.failure]
-    best_peer = max((result.speed for result in finished if result.contender.mode), default=None)
+    peers = [(result.contender.form, result.speed) for result in finished if result.contender.mode]
     fsdp2 = next((result for result in finished if result.contender.mode == "fsdp2"), None)
     other = next((result.speed for result in finished if result.contender.program), None)
     best_rate = max(machine.matmul_rates.values(), default=None)
 
-    def spread(result: Result) -> str:
-        seconds = result.step_seconds
-        return f"{(max(seconds) - min(seconds)) / median(seconds):.0%}" if len(seconds) > 1 else "-"
-
     # A column appears only if there is something to compare with.
-    columns: list[tuple[str, Callable[[Result], str]]] = [("tokens/s", lambda r: f"{r.speed:,.0f}"), ("spread", spread)]
+    columns: list[tuple[str, Callable[[Result], str]]] = [
+        ("tokens/s", lambda r: f"{r.speed:,.0f}"),
+        ("spread", lambda r: spread(r.step_seconds)),
+    ]
     if other:
         columns.append(("/ against", lambda r: ratio(r.speed, other)))
-    if best_peer:
-        columns.append(("/ best peer", lambda r: ratio(r.speed, best_peer)))
+    for heading, best in best_of_each_form(peers).items():
+        columns.append((heading, partial(speed_over, best)))
     if fsdp2:
         columns.append(("/ FSDP2", lambda r: ratio(r.speed, fsdp2.speed)))
-    columns.append(("peak a rank", memory))
+    columns.append(("peak a rank", lambda r: mebibytes(r.peak_bytes)))
     if fsdp2:
         columns.append(("/ FSDP2", lambda r: ratio(r.peak_bytes, fsdp2.peak_bytes)))
     if best_rate:
@@ -109,7 +130,7 @@ def peer_table(results: list[Result], machine: Machine) -> str:
     if gpu_peak := machine.gpu_peak:
         columns.append(("MFU", lambda r: f"{r.flops(machine) / gpu_peak:.1%}"))
     cells = {result.contender.name: [cell(result) for _, cell in columns] for result in finished}
-    return table([heading for heading, _ in columns], results, cells)
+    return table([heading for heading, _ in columns], failures_of(results), cells)
 
 
 def scaling_table(results: list[Result]) -> str:
@@ -123,10 +144,10 @@ def scaling_table(results: list[Result]) -> str:
             ratio(work(result), work(results[0])),
             f"{median(result.step_seconds):.3f} s",
             ratio(median(result.step_seconds), median(base.step_seconds) if base else None),
-            memory(result),
+            mebibytes(result.peak_bytes),
             ratio(result.peak_bytes, base.peak_bytes if base else None),
         ]
         for result in results
         if not result.failure
     }
-    return table(["work", "a step", "/ first", "peak a rank", "/ first"], results, cells)
+    return table(["work", "a step", "/ first", "peak a rank", "/ first"], failures_of(results), cells)
