@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the scripts that pass their flags on to train_gpt, and must know a few of them.
+# Sourced by the recipes and check_llmc_losses.sh, which pass their flags on to train_gpt and must know a few of them.
 
 # refuse MESSAGE
 refuse() {
@@ -30,22 +30,6 @@ flag_value() {
   done
   printf '%s\n' "$value"
 }
-
-# count_or DEFAULT WORD: the word, if arithmetic can use it. A bad one is left for train_gpt to report.
-count_or() { if [[ $2 =~ ^[1-9][0-9]{0,8}$ ]]; then echo "$2"; else echo "$1"; fi; }
-
-# json_count DEFAULT FILE KEY...: the whole number under the first of those keys that the JSON file has.
-json_count() {
-  local key found
-  for key in "${@:3}"; do
-    found=$(grep -Eo -m 1 "\"$key\" *: *[0-9]+" "$2" | sed -n '1s/.*[: ]//p' || true)
-    if [[ -n $found ]]; then break; fi
-  done
-  echo "${found:-$1}"
-}
-
-# clamp LEAST VALUE MOST
-clamp() { echo $(($2 > $3 ? ($3 > $1 ? $3 : $1) : ($2 > $1 ? $2 : $1))); }
 
 # as_glob PATH: the glob that matches only this path.
 as_glob() { printf '%s\n' "$1" | sed 's/[][*?\\]/\\&/g'; }

@@ -1,9 +1,7 @@
-"""The shell scripts, run on small models, and what every Python command does without its libraries."""
+"""The recipes and check_llmc_losses.sh. The recipes run on small models."""
 
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -43,13 +41,6 @@ def test_a_recipe_trains_when_scaled_down(commands, tmp_path, tokenizer_folder, 
     out = tmp_path / "runs" / Path(recipe).stem
     assert [event["step"] for event in commands.events(out)["step"]] == [1, 2, 3]
     assert (out / "model" / "model.safetensors").is_file()
-
-
-@pytest.mark.parametrize("script", ["data/prepare.py", "scripts/convert.py", "scripts/generate.py"])
-def test_without_its_libraries_a_command_says_what_to_install(script):
-    result = subprocess.run([sys.executable, "-S", "-E", ROOT / script], capture_output=True, text=True)
-    assert result.returncode == 2
-    assert re.fullmatch(rf".* is missing\. Run: .* -m pip install '?{re.escape(str(ROOT))}'?\n", result.stderr)
 
 
 @pytest.mark.slow

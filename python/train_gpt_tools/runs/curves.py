@@ -1,4 +1,4 @@
-"""The curves that plot.py draws: reading them from a run, naming the runs of a sweep, and comparing two."""
+"""The curves that `plot` draws: reading them from a run, naming the runs of a sweep, and comparing two."""
 
 import math
 import os
