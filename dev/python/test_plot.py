@@ -119,13 +119,15 @@ def test_runs_are_labelled_by_what_differs(settings, labels, tmp_path, monkeypat
     assert [run.label for run in runs] == labels
 
 
-def test_runs_of_earlier_releases_are_read_and_labelled_apart():
-    from train_gpt_tools.runs.curves import name_apart, read_run
-
-    runs = [read_run(ROOT / "dev" / "tests" / "data" / name / "run") for name in ("first_release", "second_release")]
-    name_apart(runs)
-    assert [len(run.losses) for run in runs] == [3, 3]
-    assert runs[0].label != runs[1].label
+def test_runs_of_earlier_releases_are_labelled_with_or_without_the_executable(tmp_path, monkeypatch):
+    stored = ROOT / "dev" / "tests" / "data" / "second_release" / "run" / "metrics.jsonl"
+    start, *rest = map(json.loads, stored.read_text().splitlines())
+    start["settings"] |= {"seed": 7, "keep": 9}
+    other = tmp_path / "other.jsonl"
+    other.write_text("\n".join(map(json.dumps, [start, *rest])))
+    assert run("plot.py", stored, other, "--out", tmp_path / "a.svg").stdout.startswith("seed 7: identical")
+    monkeypatch.setenv("TRAIN_GPT", "./missing")
+    assert run("plot.py", stored, other, "--out", tmp_path / "a.svg").stdout.startswith(f"{other}: identical")
 
 
 def test_a_sweep_with_branches_says_where_each_parts(tmp_path):

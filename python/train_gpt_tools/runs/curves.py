@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from train_gpt_tools.command import BadInput
+from train_gpt_tools.runs import launch
 from train_gpt_tools.runs.metrics import Event, experiment_of, parse_events, printable
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "buffers", "activations")
@@ -40,9 +41,17 @@ def number(value: float | None) -> float:
     return math.nan if value is None else float(value)
 
 
+def roles_in(start: Event) -> dict[str, str]:
+    """Earlier releases did not record the settings' roles, so for their runs we ask train_gpt, if it is here."""
+    try:
+        return start.get("roles") or launch.roles()
+    except BadInput:
+        return {}
+
+
 def read_event(run: Run, event: Event) -> None:
     if event["event"] == "start" and "stage" in event:
-        roles = event.get("roles", {})
+        roles = roles_in(event)
         run.experiment = experiment_of(event["settings"], roles)
         run.shape_settings = {name for name, role in roles.items() if role == "shape"}
         run.label = f"stage {event['stage']}, {event['ranks']} rank{'s' * (event['ranks'] > 1)}"

@@ -14,6 +14,7 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import IO, Any
 
 from train_gpt_tools.command import CHECKOUT, BadInput
@@ -101,6 +102,12 @@ def plan(flags: Sequence[object], ranks: int = 1) -> Plan:
         message = answer.get("error") or last_words(done.stderr, done.returncode)
         raise Refused(message, answer.get("damaged", False))
     return answer
+
+
+@cache
+def roles() -> dict[str, str]:
+    """Each setting's role: shape, training, output or launch."""
+    return dict(plan(["--device", "cpu"])["roles"])
 
 
 def last_words(errors: str, status: int) -> str:

@@ -134,8 +134,7 @@ def launch_flags(history: list[Event], step: int) -> list[str]:
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     """Paths are left out: files may move, and the data's fingerprint says whether they changed."""
-    roles = launch.plan(["--device", "cpu"])["roles"]
-    names = sorted((experiment_of(before, roles).keys() & after.keys()) - {"model", "train_data", "val_data"})
+    names = sorted((experiment_of(before, launch.roles()).keys() & after.keys()) - {"model", "train_data", "val_data"})
     changed = [name for name in names if before[name] != after[name]]
     return [f"--{name.replace('_', '-')} from {before[name]} to {after[name]}" for name in changed]
 
