@@ -130,7 +130,8 @@ def test_a_resume_applies_other_epochs_and_refuses_other_data(commands, tmp_path
     assert "new.txt does not hold the data" in commands.refusal(FINETUNE, "bytes", "new.txt", *on_bytes[3:], "--resume")
     assert "it started from" in commands.refusal(FINETUNE, "other", *on_bytes[2:], "--resume")
 
-    commands.output(*on_bytes, "--resume", "--epochs", 2)
+    commands.output(*on_bytes, "--resume", "--epochs", 2, "--keep", 2)
+    assert saved_steps(tmp_path / "run") == [8, 16]
     assert [event["step"] for event in commands.events("run")["step"]] == list(range(1, 17))
     assert "already past --epochs 1" in commands.refusal(*on_bytes, "--resume", "--epochs", 1)
     assert not (tmp_path / "run" / "tokens").exists()

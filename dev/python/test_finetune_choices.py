@@ -53,5 +53,5 @@ def test_each_flag_reaches_its_program():
     assert (arguments.epochs, arguments.pack, arguments.export) == (5, False, "run/model")
     assert (arguments.prepare_flags, arguments.val_data) == (["--chat", "--field=my body"], ["val.jsonl"])
     assert arguments.train_flags == for_train
-    assert (arguments.given.seq_len, arguments.given.micro_batch, arguments.given.keep) == (256, 2, None)
+    assert (arguments.given.seq_len, arguments.given.micro_batch, arguments.given.keep_every) == (256, 2, "7")
     assert parse_arguments(["model", "data", "-j", "val.bin"]).train_flags == ["--val-data", "val.bin"]

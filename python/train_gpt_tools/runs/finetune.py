@@ -143,7 +143,7 @@ def start(arguments: Arguments, device: str, ranks: int) -> tuple[list[object], 
         pack=arguments.pack is not False,
         epoch_steps=run.epoch_steps,
         batch_tokens=run.batch.tokens(),
-        prunes=saves_milestones(arguments) and arguments.given.keep is None,
+        prunes=saves_milestones(arguments),
     )
     weights = with_weights(arguments.model, run.model, arguments.out)
     return ["--model", weights, *run.flags], record, run.plan["settings"]["steps"]
@@ -166,7 +166,7 @@ def resume(arguments: Arguments) -> tuple[list[object], folder.Record | None, in
         if settings["steps"] < max(folder.checkpoints(arguments.out)):
             raise BadInput(f"the run in {arguments.out} is already past --epochs {arguments.epochs}.")
     if record:
-        record.prunes = record.prunes and saves_milestones(arguments) and arguments.given.keep is None
+        record.prunes = record.prunes and saves_milestones(arguments)
     return flags, record, settings["steps"]
 
 

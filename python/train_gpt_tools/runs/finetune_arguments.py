@@ -78,7 +78,7 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
     sizes = {"seq_len": "-t", "micro_batch": "-b", "batch_tokens": "-d"}
     for name, short in sizes.items():
         parser.add_argument("--" + name.replace("_", "-"), short)
-    for names in (("--checkpoint-every", "-n"), ("--steps", "-x"), ("--keep",), ("--keep-every",), ("--device",)):
+    for names in (("--checkpoint-every", "-n"), ("--steps", "-x"), ("--keep-every",), ("--device",)):
         parser.add_argument(*names)
     parser.add_argument("--trust-data", action="store_true")
     given = parser.parse_known_args(train_flags)[0]
@@ -130,7 +130,7 @@ def parse_arguments(words: list[str]) -> Arguments:
         epochs=_count("--epochs", own.epochs, advice=" For part of an epoch, use --steps."),
         pack=own.pack,
         out=out,
-        export=str(out / "model") if own.export is None else own.export,
+        export=own.export or str(out / "model"),
         resume=own.resume,
         plan=own.plan,
         json=own.json,

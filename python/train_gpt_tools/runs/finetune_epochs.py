@@ -16,7 +16,7 @@ from train_gpt_tools.command import printable
 from train_gpt_tools.runs import finetune_folder as folder
 from train_gpt_tools.runs.finetune_arguments import Arguments
 from train_gpt_tools.runs.finetune_jobs import Trainer
-from train_gpt_tools.runs.metrics import events_of
+from train_gpt_tools.runs.metrics import Event, events_of
 
 # A job needs room on the disk for all of its milestones, so a longer run is cut into several jobs, and the beaten
 # milestones are removed between them. A resume changes no bit.
@@ -51,6 +51,10 @@ class Run:
             return f"epoch {step // self.record.epoch_steps}"
         return f"step {step}"
 
+    def settings(self) -> Event:
+        """Those of the latest job."""
+        return dict(events_of(self.arguments.out, "start")[-1]["settings"])
+
     def losses(self) -> dict[int, float]:
         """The validation losses by step. One that was not finite is null in the metrics."""
         events = events_of(self.arguments.out, "val")
@@ -58,8 +62,8 @@ class Run:
 
     def lacks_validation(self, step: int) -> bool:
         """Whether a signal has cut short the validation after this step. A resume makes up for it."""
-        losses, settings = self.losses(), events_of(self.arguments.out, "start")[-1]["settings"]
-        return settings["val_every"] > 0 and 0 in losses and step not in losses
+        losses = self.losses()
+        return self.settings()["val_every"] > 0 and 0 in losses and step not in losses
 
     def best_step(self, last: int) -> int | None:
         """Of the steps that were validated and whose weights we still have. Of equals, the later one is best."""
@@ -80,8 +84,10 @@ class Run:
     def prune(self, last: int) -> None:
         if not self.record or not self.record.prunes:
             return
-        kept = (self.best_step(last), self.newest_checkpoint())
-        for step, path in folder.checkpoints(self.arguments.out).items():
+        saved, keep = folder.checkpoints(self.arguments.out), self.settings()["keep"]
+        newest = sorted(saved)[-keep:] if keep > 0 else list(saved)
+        kept = {self.best_step(last), *newest}
+        for step, path in saved.items():
             if step not in kept and step % self.record.epoch_steps == 0:
                 folder.remove_checkpoint(path)
 
@@ -112,7 +118,7 @@ class Run:
                 )
                 return 0
             self.prune(last)
-            print("The beaten epochs have made room on the disk, and the run goes on by itself.\n")
+            print("That pause was to make room on the disk. The run goes on by itself.\n")
             flags = ["--resume", *arguments.train_flags]
 
     def export(self, step: int) -> int:
@@ -134,14 +140,13 @@ class Run:
             self.prune(last)
             print("There was no validation after training, so nothing shows whether the model has become better.")
             return 0
-        if best != last and export and self.export(best) != 0:
+        if best != last and self.export(best) != 0:
             print(printable(f"{self.name_of(best).capitalize()} is the best, but its export failed. Try --resume."))
             return 1
         self.prune(last)
 
         start = f"The validation loss was {losses[0]:.4f} at the start. " if 0 in losses else ""
-        result = f"{export} holds" if export else "The best is"
-        print(printable(f"\n{start}{result} {self.name_of(best)}, where it was {losses[best]:.4f}."))
+        print(printable(f"\n{start}{export} holds {self.name_of(best)}, where it was {losses[best]:.4f}."))
         lowest = min((step for step in losses if step > 0), key=lambda step: losses[step])
         if losses[lowest] < losses[best]:
             print(f"At {self.name_of(lowest)} it was {losses[lowest]:.4f}, but there is no checkpoint of that.")

@@ -32,7 +32,7 @@ class Record:
     pack: bool
     epoch_steps: int
     batch_tokens: int
-    prunes: bool  # Whether the run's milestones are ours to remove, because the user has not asked to keep any.
+    prunes: bool  # Whether the run's milestones are ours to remove, because the user has not asked for any.
 
     def write(self, out: Path) -> None:
         aside = out / f".{RECORD}"
