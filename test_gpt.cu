@@ -54,12 +54,11 @@ struct Truth {
 // The first step's loss and gradient in float64. The ranks share out the finite differences.
 Truth first_step_in_float64(Group& world, const Settings& s) {
   const Corpus corpus = made_up_corpus(s.model.vocab);
-  const i64 M = s.data.micro_batch * s.data.seq_len;
-  std::vector<int> tokens, targets, batch(Batch::arrays * M);
+  std::vector<int> tokens, targets;
   for (i64 j = 0; j < s.data.micro_batches(); ++j) {
-    Loader(corpus, s.data, s.model.vocab, s.seed).fill(batch.data(), j);
-    tokens.insert(tokens.end(), &batch[0], &batch[M]);
-    targets.insert(targets.end(), &batch[M], &batch[2 * M]);
+    const Sequences read = Loader(corpus, s.data, s.model.vocab, s.seed).read(j);
+    tokens.insert(tokens.end(), read.tokens.begin(), read.tokens.end());
+    targets.insert(targets.end(), read.targets.begin(), read.targets.end());
   }
   reference::Weights weights;
   for (const Unit& unit : make_layout(s.model, 1).units) {

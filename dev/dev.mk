@@ -15,7 +15,7 @@ T := $(BUILD)/tests
 GTEST := -lgtest
 OP_TESTS := dev/tests/ops_test.cpp dev/tests/update_ops_test.cpp
 CUDA_OP_TESTS := $(OP_TESTS) dev/tests/cuda_ops_test.cpp
-ENGINE_TESTS := dev/tests/mpi_main.cpp dev/tests/engine_test.cpp dev/tests/same_bits_test.cpp
+ENGINE_TESTS := dev/tests/mpi_main.cpp dev/tests/engine_test.cpp dev/tests/same_bits_test.cpp dev/tests/packing_test.cpp
 CPU_KERNELS := $(wildcard kernels/cpu/*.cpp)
 
 # Test code is mostly GoogleTest's templates, and only the float64 reference in it needs to be fast.
@@ -77,7 +77,7 @@ $(T)/emulated/emulator_test $(T)/emulated/nccl_test: $(T)/emulated/%: $(call var
 	$(call step,link) $(LINK_EMULATED) -lgtest_main $(GTEST)
 
 $(call objects,dev/tests/cudnn_test.cpp dev/tests/cuda_device_test.cpp): EXTRA = -O0 $(CUDA_FLAGS)
-$(T)/cudnn_test: $(call objects,dev/tests/cudnn_test.cpp $(CUDNN_SOURCES) kernels/cuda/key_gradients.cu)
+$(T)/cudnn_test: $(call objects,dev/tests/cudnn_test.cpp $(CUDNN_SOURCES) kernels/cuda/key_gradients.cu kernels/cuda/conversation_mask.cu)
 	$(call step,link) $(LINK) $(CUDA_LIBS) -lgtest_main $(GTEST)
 DRIVER_STUB := $(firstword $(wildcard $(patsubst -L%,%/stubs/libcuda.so,$(filter -L%,$(CUDA_LIBS)))))
 $(T)/driver/libcuda.so.1: dev/tests/driver_stand_in.sh

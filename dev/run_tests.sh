@@ -41,6 +41,7 @@ cpu() {
   check "test_gpt on 8 ranks" on 8 "$BIN/test_gpt"
   check "operations, data, plans and readers" "$tests/unit_test" --gtest_filter='-cuda/*'
   for ranks in 3 8; do check "engine on $ranks ranks" on $ranks "$tests/engine_test" --gtest_filter='Engine.*'; done
+  check "packed conversations on 2 ranks" on 2 "$tests/engine_test" --gtest_filter='*/Packing.*'
   check "the same bits on 1 to 9 ranks" on 9 "$tests/engine_test" --gtest_filter='SameBits.*'
   # UCX's memory hooks crash under ThreadSanitizer, which also needs addresses that are not randomised.
   UCX_MEM_EVENTS=no TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0" check "engine under ThreadSanitizer" \
@@ -78,6 +79,7 @@ emulated() {
     EMULATOR_GPUS=$gpus EMULATOR_SEED=$seed check "emulated: engine with ranks $ranks, GPUs $gpus, seed $seed" \
       on "$ranks" "$emulated/engine_test" --gtest_filter="$ordering_tests"
   done
+  EMULATOR_SEED=2 check "emulated: packed conversations" on 2 "$emulated/engine_test" --gtest_filter='*/Packing.*'
   check "emulated: launches at real sizes" on 2 "$emulated/engine_test" --gtest_filter='RealSizes.*'
   check "emulated: test_gpt" on 2 "$emulated/test_gpt" --device cuda --seq-len 16
   TRAIN_GPT=$emulated/train_gpt check "emulated: processes" "$tests/process_test" --gtest_filter='Emulated.*'

@@ -21,12 +21,19 @@
 
 // ---- The model's operations ----
 
-// out[b, t] = token_table[tokens[b, t]] + position_table[t]
+// A sequence may be packed, which means that it holds several conversations that must not see each other. Operations
+// then get `positions`, (B, T) int32: each token's place in its own conversation. Without them, token t is at t.
+HOST_DEVICE inline int position_of(const Tensor& positions, i64 row, i64 T) {
+  return positions.data ? static_cast<const int*>(positions.data)[row] : static_cast<int>(row % T);
+}
+
+// out[b, t] = token_table[tokens[b, t]] + position_table[the token's position]
 struct Embedding {
   Tensor out;                  // (M, C)
   Tensor tokens;               // (B, T) int32
   Tensor token_table;          // (V, C)
   Tensor position_table = {};  // (T or more, C)
+  Tensor positions = {};
 };
 
 // A token that occurs many times gets the sum of many rows. Adding them with atomics would leave the order of the
@@ -36,6 +43,8 @@ struct EmbeddingBackward {
   Tensor d_position_table = {};
   Tensor d_out, tokens;
   Tensor order;  // (B, T) int32: the row numbers 0..M-1, sorted by their token
+  Tensor positions = {};
+  Tensor position_order = {};  // With positions: the row numbers, sorted by those
 };
 
 constexpr float layernorm_epsilon = 1e-5F;
@@ -119,6 +128,7 @@ struct SwigluBackward {
 struct AttentionShape {
   i64 B, T, H, D;
   i64 K = H;
+  bool packed = false;  // The operation gets `positions`.
 
   HOST_DEVICE i64 qkv_width() const { return (H + 2 * K) * D; }
 };
@@ -136,6 +146,7 @@ struct Rotary {
   AttentionShape shape;
   Tensor q_weight = {}, k_weight = {};  // (D): both or neither
   float epsilon = 0;
+  Tensor positions = {};
 };
 
 struct RotaryBackward {
@@ -146,21 +157,25 @@ struct RotaryBackward {
   AttentionShape shape;
   Tensor q_weight = {}, k_weight = {};
   float epsilon = 0;
+  Tensor positions = {};
 };
 
 // Causal attention: for each head, out = softmax(mask(q * transpose(k) / sqrt(D))) * v.
 // The (T, T) probabilities are never stored. Backward computes them again from the scores and `log_sums`.
+// A query at position p sees its own key and the p before it.
 struct Attention {
   Tensor out;       // (M, H D)
   Tensor log_sums;  // (B * H, T) fp32: the log of each softmax's denominator
   Tensor qkv;       // (M, qkv_width)
   AttentionShape shape;
+  Tensor positions = {};
 };
 
 struct AttentionBackward {
   Tensor d_qkv;
   Tensor d_out, out, log_sums, qkv;
   AttentionShape shape;
+  Tensor positions = {};
 };
 
 // Softmax and cross-entropy over the first `vocab` columns, with the backward pass in the same visit. Unless
@@ -203,12 +218,11 @@ struct SumSquares {
   Tensor values;
 };
 
-// The scalars of a step. They are integers, so one all-reduce sums them exactly.
+// The scalars that decide a step's update. They are integers, so one all-reduce sums them exactly.
 struct Totals {
   ExactSum loss;
   ExactSum squares;              // Of the gradient.
   i64 failures;                  // Nonzero if a rank could not read its data.
-  i64 stops;                     // Nonzero if a rank was asked to stop.
   i64 targets = 0, ignored = 0;  // All of the step's targets, and those of them that carry no loss.
 
   // The backward pass divided by the number of all targets, since no rank then knew how many of them count. This

@@ -57,15 +57,23 @@ void build_with_frontend(const Card& card, const AttentionShape& part, const Att
   const i64 wide = whole.qkv_width(), narrow = whole.H * whole.D;
   const auto q = input(part.H, wide), k = input(part.K, wide), v = input(part.K, wide);
   const float scale = 1 / std::sqrt(static_cast<float>(part.D));
+  std::shared_ptr<fe::graph::Tensor_attributes> mask;
+  if (part.packed) {
+    const Layout4 layout = Layout4::dense({part.B, 1, part.T, part.T});
+    mask = graph.tensor(fe::graph::Tensor_attributes()
+                            .set_dim({layout.dims.begin(), layout.dims.end()})
+                            .set_stride({layout.strides.begin(), layout.strides.end()}));
+  }
 
   if (backward) {
     const auto log_sums = graph.tensor(fe::graph::Tensor_attributes()
                                            .set_dim({part.B, part.H, part.T, 1})
                                            .set_stride({part.H * part.T, part.T, 1, 1})
                                            .set_data_type(fe::DataType_t::FLOAT));
-    const auto options =
+    auto options =
         fe::graph::SDPA_backward_attributes().set_causal_mask(true).set_attn_scale(scale).set_deterministic_algorithm(
             true);
+    if (mask) options.set_bias(mask);
     const auto [d_q, d_k, d_v] =
         graph.sdpa_backward(q, k, v, input(part.H, narrow), input(part.H, narrow), log_sums, options);
     const i64 key_width = part.H < whole.H / whole.K ? 2 * part.D : wide;
@@ -73,8 +81,8 @@ void build_with_frontend(const Card& card, const AttentionShape& part, const Att
     lay_out(d_k->set_output(true), part.K, key_width);
     lay_out(d_v->set_output(true), part.K, key_width);
   } else {
-    const auto options =
-        fe::graph::SDPA_attributes().set_causal_mask(true).set_attn_scale(scale).set_generate_stats(true);
+    auto options = fe::graph::SDPA_attributes().set_causal_mask(true).set_attn_scale(scale).set_generate_stats(true);
+    if (mask) options.set_bias(mask);
     const auto [out, log_sums] = graph.sdpa(q, k, v, options);
     lay_out(out->set_output(true), part.H, narrow);
     log_sums->set_output(true).set_data_type(fe::DataType_t::FLOAT);
@@ -84,9 +92,11 @@ void build_with_frontend(const Card& card, const AttentionShape& part, const Att
 
 TEST(Frontend, CompilesTheSameKernels) {
   for (const Card& card : {a100, rtx4090, h100, b200, rtx5090}) {
-    // d12, grouped heads at a length that is no multiple of a tile, and Llama 8B in its long form.
-    for (const AttentionShape& shape :
-         {AttentionShape{64, 1024, 12, 64}, {16, 1000, 14, 64, 2}, {1, 32768, 32, 128, 8}}) {
+    // d12, grouped heads at a length that is no multiple of a tile, and Llama 8B in its long form and packed.
+    for (const AttentionShape& shape : {AttentionShape{64, 1024, 12, 64},
+                                        {16, 1000, 14, 64, 2},
+                                        {1, 32768, 32, 128, 8},
+                                        {2, 2048, 32, 128, 8, true}}) {
       SCOPED_TRACE(cat("T ", shape.T, " on ", card.capability));
       if (!known_problem(shape, card.kind()).empty()) continue;
       const BackwardForm form = backward_form(shape, card.kind());

@@ -83,6 +83,14 @@ TEST(Cudnn, AsksForWhatThePlanSetsAsideForLongSequences) {
   }
 }
 
+TEST(Cudnn, BuildsPackedSequencesOnEveryCard) {
+  constexpr AttentionShape llama{2, 2048, 32, 128, 8, true};
+  for (const Card& card : {a100, h100, b200, rtx5090}) {
+    if (!known_problem(llama, card.kind()).empty()) continue;
+    EXPECT_EQ(plan(llama, card).refusal, "") << card.capability;
+  }
+}
+
 TEST(Cudnn, RefusesWhatIsKnownToGoWrong) {
   const auto refusal = [](const AttentionShape& shape, const CardKind& card) {
     return plan_attention(shape, card, described(h100)).refusal;

@@ -38,7 +38,7 @@ double reduce_constants(Trainer& trainer, const std::function<float(i64)>& value
   add_gradient_squares(trainer.fsdp, trainer.memory.totals.as<Totals>());
   trainer.comm.all_reduce(trainer.memory.totals);
   trainer.comm.host();
-  Totals totals{};
+  StepTotals totals{};
   trainer.device.download(&totals, trainer.memory.totals);
   return std::sqrt(totals.squares.value());
 }

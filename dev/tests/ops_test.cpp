@@ -313,6 +313,104 @@ TEST_P(OpTest, Attention) {
   }
 }
 
+// Two sequences of 256, whose conversations begin inside tiles and on their edges. One spans three tiles, and some are
+// a single token, as padding is.
+const std::vector<i64> conversation_lengths{3, 61, 1, 150, 41, 128, 1, 1, 33, 93};
+
+std::vector<int> packed_positions() {
+  std::vector<int> positions;
+  for (const i64 length : conversation_lengths) {
+    for (int t = 0; t < length; ++t) positions.push_back(t);
+  }
+  return positions;
+}
+
+// What `alone(rows, length)` gives for each conversation's own rows, laid end to end.
+Values one_by_one(const Values& all, const std::function<Values(const Values&, i64)>& alone) {
+  const i64 width = std::ssize(all) / 512;
+  Values joined;
+  auto first = all.begin();
+  for (const i64 length : conversation_lengths) {
+    const Values result = alone({first, first + length * width}, length);
+    joined.insert(joined.end(), result.begin(), result.end());
+    first += length * width;
+  }
+  return joined;
+}
+
+TEST_P(OpTest, AttentionStopsBetweenConversations) {
+  const AttentionShape shape{2, 256, 2, 8, 1, true};
+  const Buffer positions = integers(packed_positions(), 2), d_out = input(512, 16);
+  const Buffer out = output(512, 16), log_sums = output(4, 256, Type::f32), d_qkv = output(512, 32);
+  Buffer qkv = input(512, 32);
+  const auto both_passes = [&](const Tensor& in) {
+    device->run(Attention{out, log_sums, in, shape, positions});
+    device->run(AttentionBackward{d_qkv, d_out, out, log_sums, in, shape, positions});
+  };
+  both_passes(qkv);
+  const auto forward = [&] {
+    return one_by_one(qkv.given, [](const Values& own, i64 T) { return reference::attention(own, {1, T, 2, 8, 1}); });
+  };
+  EXPECT_TRUE(matches(out, forward(), 4));
+  EXPECT_TRUE(is_gradient(d_qkv, qkv.given, d_out.given, forward, 8));
+
+  // With other values in the second conversation, rows 3 to 63, no bit of any other row changes.
+  const auto others = [&](const Tensor& tensor) {
+    Values values = read(tensor);
+    values.erase(values.begin() + 3 * tensor.cols, values.begin() + 64 * tensor.cols);
+    return values;
+  };
+  const Values all_before = read(out), out_before = others(out), gradient_before = others(d_qkv);
+  Values changed = qkv.given;
+  std::ranges::copy(random_values(61 * 32, 4), changed.begin() + 3 * 32);
+  both_passes(holding(changed, 512, type));
+  EXPECT_NE(read(out), all_before);
+  EXPECT_EQ(others(out), out_before);
+  EXPECT_EQ(others(d_qkv), gradient_before);
+}
+
+TEST_P(OpTest, RotaryPositionsStartAgainInEachConversation) {
+  const AttentionShape shape{2, 256, 2, 6, 1, true};
+  const Buffer positions = integers(packed_positions(), 2),
+               turns = holding(reference::turns(150, 6, 100), 150, Type::f32);
+  for (const bool normed : {false, true}) {
+    Buffer in = input(512, 24), gradient = input(512, 24);
+    const Buffer weight = normed ? input(1, 6, 0.3, 1) : Buffer{}, out = normed ? output(512, 24) : in;
+    const Buffer d_q = normed ? input(1, 6) : Buffer{}, d_k = normed ? input(1, 6) : Buffer{};
+    device->run(Rotary{out, in, turns, shape, weight, weight, 0.25F, positions});
+    device->run(RotaryBackward{gradient, d_q, d_k, in, turns, shape, weight, weight, 0.25F, positions});
+    const Values d_out = std::exchange(gradient.given, {});
+    const auto forward = [&] {
+      return one_by_one(in.given, [&](const Values& own, i64 T) {
+        return reference::rotary(own, turns.given, {1, T, 2, 6, 1}, weight.given, weight.given, 0.25F);
+      });
+    };
+    EXPECT_TRUE(matches(out, forward())) << normed;
+    EXPECT_TRUE(is_gradient(gradient, in.given, d_out, forward)) << normed;
+  }
+}
+
+TEST_P(OpTest, PositionEmbeddingsStartAgainInEachConversation) {
+  constexpr i64 C = 5;
+  const std::vector<int> tokens(512), positions = packed_positions();
+  std::vector<int> order(512), position_order(512);
+  std::iota(order.begin(), order.end(), 0);
+  position_order = order;
+  std::ranges::stable_sort(position_order, {}, [&](int row) { return positions[row]; });
+  const Buffer token_table = input(1, C), table = input(150, C), d_table = input(150, C), d_out = input(512, C);
+  const Buffer out = output(512, C), its_tokens = integers(tokens, 2), its_positions = integers(positions, 2);
+  device->run(Embedding{out, its_tokens, token_table, table, its_positions});
+  device->run(EmbeddingBackward{input(1, C), d_table, d_out, its_tokens, integers(order, 2), its_positions,
+                                integers(position_order, 2)});
+  Values expected(512 * C), expected_gradient = d_table.given;
+  for (i64 i = 0; i < 512 * C; ++i) {
+    expected[i] = token_table.given[i % C] + table.given[positions[i / C] * C + i % C];
+    expected_gradient[positions[i / C] * C + i % C] += d_out.given[i];
+  }
+  EXPECT_TRUE(matches(out, expected));
+  EXPECT_TRUE(matches(d_table, expected_gradient));
+}
+
 TEST_P(OpTest, AttentionSurvivesHugeScores) {
   const AttentionShape shape{1, 70, 1, 4};
   const Buffer qkv = input(70, 12, 30), out = output(70, 4), log_sums = output(1, 70, Type::f32);

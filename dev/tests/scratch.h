@@ -33,6 +33,21 @@ inline std::string wide_file(const std::vector<std::uint32_t>& tokens, int row_l
          std::string(reinterpret_cast<const char*>(tokens.data()), 4 * tokens.size());
 }
 constexpr std::uint32_t counts = 1U << 31;  // Marks a token of a conversation as a target.
+constexpr std::uint32_t begins = 1U << 30;  // Marks a conversation's first token, in a packed row.
+
+// A file of packed rows, of up to row_length + 1 tokens each.
+inline std::string packed_file(const std::vector<std::vector<std::uint32_t>>& rows, int row_length) {
+  std::vector<std::uint32_t> words, offsets{0};
+  for (const auto& row : rows) {
+    words.insert(words.end(), row.begin(), row.end());
+    offsets.push_back(words.size());
+  }
+  const int header[256] = {20261226, 2, static_cast<int>(words.size()), row_length,
+                           0,        0, static_cast<int>(rows.size())};
+  words.insert(words.end(), offsets.begin(), offsets.end());
+  return std::string(reinterpret_cast<const char*>(header), sizeof header) +
+         std::string(reinterpret_cast<const char*>(words.data()), 4 * words.size());
+}
 
 inline int occurrences(const std::string& text, const std::string& part) {
   int count = 0;

@@ -64,7 +64,7 @@ TEST_P(OpTest, SumSquaresOfMoreChunksThanWarps) {
 
 TEST_P(OpTest, ClipScale) {
   const auto scale_for = [&](float squares, float loss, i64 failures, float limit) {
-    Totals totals{{}, {}, failures, 0};
+    Totals totals{{}, {}, failures};
     totals.squares.bins[ExactSum::split(squares).bin] = ExactSum::split(squares).mantissa;
     totals.loss.bins[ExactSum::split(loss).bin] = ExactSum::split(loss).mantissa;
     float* scale = on_device(NAN);

@@ -7,6 +7,10 @@
 //
 // The scores of a tile are (keys, queries), the transpose of the textbook's. A query then has a lane of a vector to
 // itself, and its maximum and its sum are taken down a column, for all 32 queries at once.
+//
+// Each conversation of a packed sequence is treated as a sequence of its own, so nothing is computed between them.
+#include <vector>
+
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/gemm.h"
 
@@ -16,16 +20,31 @@ namespace {
 // A short last tile is as wide as the others. Its spare lanes hold leftovers, which never reach a result.
 constexpr i64 tile = 32;
 
-// Where query head `index` of B * H finds its q, k and v in qkv, and its result in out. Each is a (T, D) matrix.
-struct Head {
-  i64 q, k, v, out;
+// The rows of one sequence, or of one conversation within it.
+struct Span {
+  i64 first_row, length;
+};
 
-  Head(const AttentionShape& s, i64 index) {
-    const i64 row = index / s.H * s.T, h = index % s.H;
+std::vector<Span> spans_of(const AttentionShape& s, const Tensor& positions) {
+  std::vector<Span> spans;
+  for (i64 row = 0; row < s.B * s.T; ++row) {
+    if (position_of(positions, row, s.T) == 0) spans.push_back({row, 0});
+    ++spans.back().length;
+  }
+  return spans;
+}
+
+// Where query head h of a span finds its q, k and v in qkv, and its result in out. Each is a (length, D) matrix.
+struct Head {
+  i64 q, k, v, out, log_sums;
+
+  Head(const AttentionShape& s, const Span& span, i64 h) {
+    const i64 row = span.first_row;
     q = row * s.qkv_width() + h * s.D;
     k = row * s.qkv_width() + (s.H + h / (s.H / s.K)) * s.D;
     v = k + s.K * s.D;
     out = (row * s.H + h) * s.D;
+    log_sums = (row / s.T * s.H + h) * s.T + row % s.T;
   }
 };
 
@@ -38,10 +57,10 @@ void mask(float* diagonal, i64 queries) {
 }
 
 template <class Value>
-void forward_head(const Attention& op, i64 head) {
-  const i64 T = op.shape.T, D = op.shape.D, C = op.out.cols, W = op.qkv.cols, size = packed_size(T, D);
+void forward_head(const Attention& op, const Span& span, i64 head) {
+  const i64 T = span.length, D = op.shape.D, C = op.out.cols, W = op.qkv.cols, size = packed_size(T, D);
   const float scale = 1 / std::sqrt(static_cast<float>(D));
-  const Head at(op.shape, head);
+  const Head at(op.shape, span, head);
   const Value* qkv = op.qkv.as<Value>();
 
   float *k = scratch(2 * size + tile * (T + 2 * D)), *v_panels = k + size;  // (T, D) each
@@ -74,7 +93,7 @@ void forward_head(const Attention& op, i64 head) {
       const float inverse = 1 / sums[i];
 #pragma omp simd
       for (i64 d = 0; d < D; ++d) result[d] = narrow<Value>(out[i * D + d] * inverse);
-      op.log_sums.as<float>()[head * T + first + i] = largest[i] * scale + std::log(sums[i]);
+      op.log_sums.as<float>()[at.log_sums + first + i] = largest[i] * scale + std::log(sums[i]);
     }
   }
 }
@@ -88,11 +107,11 @@ void forward_head(const Attention& op, i64 head) {
 // A query's delta is the sum of p d_p over its keys, which equals the much shorter dot product of d_out and out.
 // All the query heads of a group add to the same d_k and d_v, so one task takes them, in rising order.
 template <class Value>
-void backward_group(const AttentionBackward& op, i64 group) {
-  const i64 T = op.shape.T, D = op.shape.D, C = op.out.cols, W = op.qkv.cols, size = packed_size(T, D);
+void backward_group(const AttentionBackward& op, const Span& span, i64 group) {
+  const i64 T = span.length, D = op.shape.D, C = op.out.cols, W = op.qkv.cols, size = packed_size(T, D);
   const i64 heads = op.shape.H / op.shape.K;
   const float scale = 1 / std::sqrt(static_cast<float>(D));
-  const Head shared(op.shape, group * heads);
+  const Head shared(op.shape, span, group * heads);
   const Value* qkv = op.qkv.as<Value>();
 
   float* k = scratch(5 * size + 2 * tile * T + packed_size(tile, D));
@@ -105,14 +124,14 @@ void backward_group(const AttentionBackward& op, i64 group) {
   std::fill_n(d_k, 2 * size, 0.F);
 
   for (i64 head = group * heads; head < (group + 1) * heads; ++head) {
-    const Head at(op.shape, head);
+    const Head at(op.shape, span, head);
     for (i64 first = 0; first < T; first += tile) {
       const i64 queries = std::min(tile, T - first), keys = first + queries;
       const Value *q = qkv + at.q + first * W, *d_out = op.d_out.as<Value>() + at.out + first * C;
       const Value* out = op.out.as<Value>() + at.out + first * C;
 
       float log_sums[tile] = {}, deltas[tile] = {};
-      std::copy_n(op.log_sums.as<float>() + head * T + first, queries, log_sums);
+      std::copy_n(op.log_sums.as<float>() + at.log_sums + first, queries, log_sums);
       for (i64 i = 0; i < queries; ++i)
         deltas[i] = sum_of(D, [&](i64 d) { return widen(d_out[i * C + d]) * widen(out[i * C + d]); });
 
@@ -140,14 +159,18 @@ void backward_group(const AttentionBackward& op, i64 group) {
 }  // namespace
 
 void run(Team& team, const Attention& op) {
+  const std::vector<Span> spans = spans_of(op.shape, op.positions);
+  const i64 H = op.shape.H;
   with_type(op.qkv, [&]<class Value>(Value) {
-    team.each(op.shape.B * op.shape.H, [&](i64 head) { forward_head<Value>(op, head); });
+    team.each(std::ssize(spans) * H, [&](i64 task) { forward_head<Value>(op, spans[task / H], task % H); });
   });
 }
 
 void run(Team& team, const AttentionBackward& op) {
+  const std::vector<Span> spans = spans_of(op.shape, op.positions);
+  const i64 K = op.shape.K;
   with_type(op.qkv, [&]<class Value>(Value) {
-    team.each(op.shape.B * op.shape.K, [&](i64 group) { backward_group<Value>(op, group); });
+    team.each(std::ssize(spans) * K, [&](i64 task) { backward_group<Value>(op, spans[task / K], task % K); });
   });
 }
 

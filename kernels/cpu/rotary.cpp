@@ -28,7 +28,7 @@ float norm_scale(const T* x, i64 D, float epsilon) {
 void run(Team& team, const Rotary& op) {
   const i64 H = op.shape.H, K = op.shape.K, D = op.shape.D;
   each_row(team, op.out, [&]<class T>(T* out, i64 row) {
-    const float* turns = op.turns.row<float>(row % op.shape.T);
+    const float* turns = op.turns.row<float>(position_of(op.positions, row, op.shape.T));
     const T* x = op.in.row<T>(row);
     float* normed = scratch(D);
     for (i64 head = 0; head < H + K; ++head, x += D, out += D) {
@@ -50,7 +50,7 @@ void run(Team& team, const Rotary& op) {
 void run(Team& team, const RotaryBackward& op) {
   const i64 H = op.shape.H, K = op.shape.K, D = op.shape.D;
   sum_over_rows(team, op.gradient, D, {op.d_q_weight, op.d_k_weight}, [&]<class T>(T* gradient, i64 row, float* sums) {
-    const float* turns = op.turns.row<float>(row % op.shape.T);
+    const float* turns = op.turns.row<float>(position_of(op.positions, row, op.shape.T));
     float* d_normed = scratch(D);
     for (i64 head = 0; head < H + K; ++head, gradient += D) {
       if (!op.q_weight) {

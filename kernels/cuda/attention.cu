@@ -10,6 +10,10 @@
 //
 // Each output has one owner, who sums in a fixed order, so no atomics are needed. That is why backward is two kernels:
 // one owns queries and gives dQ, the other owns keys and gives dK and dV. Both rebuild the softmax from log_sums.
+//
+// In a packed sequence, the walk leaves out the tiles that hold only other conversations.
+#include <cfloat>
+
 #include "kernels/cuda/pack.cuh"
 
 namespace gpu {
@@ -65,6 +69,13 @@ struct Place {
   __device__ Matrix<Value> keys(const Tensor& qkv, int h) const { return of(qkv, shape.H + h * shape.K / shape.H); }
   __device__ Matrix<Value> values(const Tensor& qkv, int h) const {
     return of(qkv, shape.H + shape.K + h * shape.K / shape.H);
+  }
+
+  // The first key that query t sees. It never falls as t rises. Queries past the end count as the last one.
+  __device__ int first_key(const Tensor& positions, int t) const {
+    if (!shape.packed) return 0;
+    const int query = t < shape.T ? t : static_cast<int>(shape.T) - 1;
+    return query - position_of(positions, sequence * shape.T + query, shape.T);
   }
 
   // Where position t of query head h is in log_sums and in delta, which are (B, H, T).
@@ -138,15 +149,18 @@ __global__ void __launch_bounds__(block_size, 2) forward_kernel(Attention op) {
   const Matrix<Value> q = place.of(op.qkv, h), k = place.keys(op.qkv, h), v = place.values(op.qkv, h);
   Patch mixed = {};
   float largest[part], sum[part] = {};
-  for (float& value : largest) value = -INFINITY;
+  // A query may see nothing of the first tiles. With a maximum of -infinity, subtracting that would give NaN.
+  for (float& value : largest) value = -FLT_MAX;
 
-  for (int keys = 0; keys <= place.first; keys += side) {
+  for (int keys = place.first_key(op.positions, place.first) / side * side; keys <= place.first; keys += side) {
     Patch p = {};
     add_dots(p, shared, q, place.first, k, keys);
     for (int i = 0; i < part; ++i) {
+      const int query = place.first + patch_row(i), first_key = place.first_key(op.positions, query);
       float raised = largest[i];
       for (int j = 0; j < part; ++j) {
-        p[i][j] = keys + patch_col(j) <= place.first + patch_row(i) ? p[i][j] * place.scale : -INFINITY;
+        const int key = keys + patch_col(j);
+        p[i][j] = first_key <= key && key <= query ? p[i][j] * place.scale : -INFINITY;
         raised = fmaxf(raised, p[i][j]);
       }
       raised = warp_max<span>(raised);
@@ -199,12 +213,14 @@ __global__ void __launch_bounds__(block_size) backward_kernel(AttentionBackward 
   const int group = owns_keys ? op.shape.H / op.shape.K : 1, first_head = place.head * group;
   const Matrix<Value> k = place.keys(op.qkv, first_head), v = place.values(op.qkv, first_head);
   // A key is seen by the queries from its own position on, and a query sees the keys up to its own.
-  const int begin = owns_keys ? place.first : 0, end = owns_keys ? k.T : place.first + 1;
+  const int begin = owns_keys ? place.first : place.first_key(op.positions, place.first) / side * side;
+  const int end = owns_keys ? k.T : place.first + 1;
   Patch d_own = {}, d_v = {};
 
   for (int h = first_head; h < first_head + group; ++h) {
     const Matrix<Value> q = place.of(op.qkv, h), d_o = place.of(op.d_out, h);
     for (int other = begin; other < end; other += side) {
+      if (owns_keys && place.first_key(op.positions, other) >= place.first + side) break;
       Patch p = {}, d_s = {};
       add_dots(p, shared, owns_keys ? k : q, place.first, owns_keys ? q : k, other);
       add_dots(d_s, shared, owns_keys ? v : d_o, place.first, owns_keys ? d_o : v, other);
@@ -212,7 +228,7 @@ __global__ void __launch_bounds__(block_size) backward_kernel(AttentionBackward 
         for (int j = 0; j < part; ++j) {
           const int mine = place.first + patch_row(i), theirs = other + patch_col(j);
           const int query = owns_keys ? theirs : mine, key = owns_keys ? mine : theirs;
-          const bool visible = key <= query && query < q.T;
+          const bool visible = place.first_key(op.positions, query) <= key && key <= query && query < q.T;
           const i64 index = place.index(h, query);
           p[i][j] = visible ? expf(p[i][j] * place.scale - at<float>(op.log_sums, 0, index)) : 0;
           d_s[i][j] = visible ? p[i][j] * (d_s[i][j] - at<float>(delta, 0, index)) * place.scale : 0;

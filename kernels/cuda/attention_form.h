@@ -31,6 +31,7 @@ inline std::string known_problem(const AttentionShape& shape, const CardKind& ca
   if (version <= 91500 && shape.T % 128 != 0) {
     return "can give NaN gradients unless 128 divides --seq-len; install 9.15.1 or newer, or choose such a length";
   }
+  if (shape.packed && shape.T % 128 != 0) return "can give NaN on packed sequences unless 128 divides their length";
   if (major != 9 && shape.D > 128) return "takes head sizes above 128 only on Hopper GPUs; use more --heads";
   return "";
 }
@@ -65,14 +66,16 @@ constexpr i64 largest_divisor(i64 count, i64 most) {
 // sequence, each with its query heads, or else a single query head.
 constexpr AttentionShape largest_part(const AttentionShape& s, i64 most_bytes) {
   const i64 heads_that_fit = most_bytes / stored_bytes({1, s.T, 1, s.D}), group = s.H / s.K;
-  if (heads_that_fit >= s.H) return {largest_divisor(s.B, heads_that_fit / s.H), s.T, s.H, s.D, s.K};
-  if (heads_that_fit < group) return {1, s.T, 1, s.D, 1};
+  if (heads_that_fit >= s.H) return {largest_divisor(s.B, heads_that_fit / s.H), s.T, s.H, s.D, s.K, s.packed};
+  if (heads_that_fit < group) return {1, s.T, 1, s.D, 1, s.packed};
   const i64 key_heads = largest_divisor(s.K, heads_that_fit / group);
-  return {1, s.T, key_heads * group, s.D, key_heads};
+  return {1, s.T, key_heads * group, s.D, key_heads, s.packed};
 }
 
 // The form decides the last bits, so it must not depend on the memory that happens to be free.
 constexpr BackwardForm backward_form(const AttentionShape& shape, const CardKind& card) {
+  // The mask between packed conversations is quadratic itself, and the one engine takes it on every card.
+  if (shape.packed) return {BackwardEngine::storing, shape, largest_part(shape, card.most_stored_bytes)};
   if (card.capability / 10 == 10) return {BackwardEngine::blackwell, shape, shape};
   const bool has_ordered = card.capability / 10 == 9 && card.cudnn_version >= 92500;
   if (has_ordered && stored_bytes(shape) > card.most_stored_bytes) return {BackwardEngine::ordered, shape, shape};
@@ -91,7 +94,8 @@ constexpr i64 library_bytes(const BackwardForm& form) {
   return bytes;
 }
 
-// The backward pass's tensors in the workspace. With a null base this only counts. What a form does not need is empty.
+// The backward pass's tensors in the workspace. The forward pass uses its `mask` and its `library` too.
+// With a null base this only counts. What a form does not need is empty.
 struct BackwardScratch {
   explicit BackwardScratch(const BackwardForm& form, void* base = nullptr) {
     const auto take = [&](bool needed, Type type, i64 rows, i64 cols) {
@@ -101,6 +105,7 @@ struct BackwardScratch {
       return tensor;
     };
     const AttentionShape& s = form.part;
+    mask = take(s.packed, Type::bf16, form.whole.B * s.T, s.T);
     delta = take(true, Type::f32, s.B * s.H, s.T);
     log_sums = take(form.is_split(), Type::f32, s.B * s.H, s.T);
     d_q_sums = take(form.engine == BackwardEngine::ordered, Type::f32, s.B * s.H * s.T, s.D);
@@ -109,6 +114,7 @@ struct BackwardScratch {
     library = take(true, Type::byte, 1, library_bytes(form));
   }
 
+  Tensor mask;       // For packed sequences: what is added to the scores, to hide the other conversations.
   Tensor delta;      // rowsum(dO O)
   Tensor log_sums;   // A copy of the part's own.
   Tensor d_q_sums;   // Where the ordered engine adds up dQ.

@@ -78,4 +78,11 @@ struct AddKeyGradients {
 };
 void run(const Context& context, const AddKeyGradients& op);
 
+// What cuDNN adds to the scores of packed sequences. It hides the keys before a query's own conversation.
+struct ConversationMask {
+  Tensor mask;       // (M, T) bf16. T is a multiple of 8.
+  Tensor positions;  // (B, T) int32
+};
+void run(const Context& context, const ConversationMask& op);
+
 }  // namespace gpu

@@ -50,8 +50,17 @@ Bindings bind_backward(const AttentionBackward& op, const Start& start, Scalars&
   bindings[id::delta] = scratch.delta.data;
   bindings[id::one] = &scalars.one;
   if (scratch.log_sums) bindings[id::log_sums] = scratch.log_sums.data;
+  if (scratch.mask) bindings[id::mask] = start.in(scratch.mask, 0);
   if (scratch.d_q_sums) bindings[id::d_q_sums] = scratch.d_q_sums.data;
   return bindings;
+}
+
+// Lays the scratch out in the workspace, and fills in the mask if there is one.
+BackwardScratch prepare_scratch(const Context& context, const BackwardForm& form, const Tensor& positions) {
+  const BackwardScratch scratch(form, context.workspace.data);
+  if (scratch.bytes > context.workspace.bytes()) throw Error("the GPU workspace was planned too small.");
+  if (scratch.mask) run(context, ConversationMask{.mask = scratch.mask, .positions = positions});
+  return scratch;
 }
 
 }  // namespace
@@ -76,22 +85,28 @@ const AttentionPlans& CudnnAttention::plans(const AttentionShape& shape) {
       part.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle_.get());
     }
   };
-  const auto [entry, is_new] = plans_.try_emplace({shape.B, shape.T, shape.H, shape.D, shape.K});
+  const auto [entry, is_new] = plans_.try_emplace({shape.B, shape.T, shape.H, shape.D, shape.K, shape.packed});
   if (is_new) entry->second = plan_attention(shape, card_, this_gpu);
   return entry->second;
 }
 
 void CudnnAttention::run(const Context& context, const Attention& op) {
   Scalars scalars(op.shape);
-  plans(op.shape).forward.execute(handle_.get(), bind_forward(op, {op.shape}, scalars), context.workspace.data);
+  Bindings bindings = bind_forward(op, {op.shape}, scalars);
+  void* library = context.workspace.data;
+  if (op.shape.packed) {
+    const BackwardScratch scratch = prepare_scratch(context, backward_form(op.shape, card_), op.positions);
+    bindings[id::mask] = scratch.mask.data;
+    library = scratch.library.data;
+  }
+  plans(op.shape).forward.execute(handle_.get(), bindings, library);
 }
 
 // Most shapes are a single part, and then each of these loops runs once.
 void CudnnAttention::run(const Context& context, const AttentionBackward& op) {
   const AttentionShape& shape = op.shape;
   const BackwardForm form = backward_form(shape, card_);
-  const BackwardScratch scratch(form, context.workspace.data);
-  if (scratch.bytes > context.workspace.bytes()) throw Error("the GPU workspace was planned too small.");
+  const BackwardScratch scratch = prepare_scratch(context, form, op.positions);
   Scalars scalars(shape);
 
   for (i64 sequence = 0; sequence < shape.B; sequence += form.part.B) {

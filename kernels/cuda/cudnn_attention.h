@@ -20,7 +20,7 @@ class CudnnAttention {
   const CardKind card_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
   AttentionPlans not_started_;                          // Its refusal says why there is no handle.
-  std::map<std::array<i64, 5>, AttentionPlans> plans_;  // Building a plan takes about a second, so all are kept.
+  std::map<std::array<i64, 6>, AttentionPlans> plans_;  // Building a plan takes about a second, so all are kept.
 };
 
 }  // namespace gpu

@@ -24,7 +24,8 @@ struct AttentionGraph : Graph {
         keys(head_layout(s, s.K, whole.qkv_width())),
         outputs(head_layout(s, s.H, whole.H * whole.D)),
         per_row(Layout4::dense({s.B, s.H, s.T, 1})),
-        square(Layout4::dense({s.B, s.H, s.T, s.T})) {}
+        square(Layout4::dense({s.B, s.H, s.T, s.T})),
+        packed(s.packed) {}
 
   Node values(i64 id, const Layout4& layout) { return argument(id, layout, bfloat); }
   Node row_values(i64 id) { return argument(id, per_row, CUDNN_DATA_FLOAT); }
@@ -40,22 +41,31 @@ struct AttentionGraph : Graph {
     }
   }
 
+  // Q K' scale. Packed sequences add their mask to that, which is the same for all heads.
+  Node scores(const Node& q, const Node& k_t, const Node& scale) {
+    const Node scaled = pointwise(CUDNN_POINTWISE_MUL, {matmul(q, k_t), scale});
+    if (!packed) return scaled;
+    const Dims& dims = square.dims;
+    return pointwise(CUDNN_POINTWISE_ADD, {scaled, values(id::mask, Layout4::dense({dims[0], 1, dims[2], dims[3]}))});
+  }
+
   // Keeps the scores whose row (the query) is at or after their column (the key).
-  Node causal_mask(const Node& scores) {
-    const Node row = pointwise(temporary(square, CUDNN_DATA_INT32), CUDNN_POINTWISE_GEN_INDEX, {scores}, 2);
-    const Node col = pointwise(temporary(square, CUDNN_DATA_INT32), CUDNN_POINTWISE_GEN_INDEX, {scores}, 3);
+  Node causal_mask(const Node& all) {
+    const Node row = pointwise(temporary(square, CUDNN_DATA_INT32), CUDNN_POINTWISE_GEN_INDEX, {all}, 2);
+    const Node col = pointwise(temporary(square, CUDNN_DATA_INT32), CUDNN_POINTWISE_GEN_INDEX, {all}, 3);
     const Node visible = pointwise(temporary(square, CUDNN_DATA_BOOLEAN), CUDNN_POINTWISE_CMP_GE, {row, col});
-    return pointwise(CUDNN_POINTWISE_BINARY_SELECT, {scores, scalar(id::minus_infinity), visible});
+    return pointwise(CUDNN_POINTWISE_BINARY_SELECT, {all, scalar(id::minus_infinity), visible});
   }
 
   Layout4 queries, keys, outputs;  // The values are laid out like the keys.
   Layout4 per_row, square;         // (B, H, T, 1) and (B, H, T, T)
+  bool packed;
 };
 
 Graph forward_graph(const AttentionShape& shape) {
   AttentionGraph g(shape, shape);
-  const Node dots = g.matmul(g.values(id::q, g.queries), g.values(id::k, g.keys.transposed()));
-  const Node scores = g.causal_mask(g.pointwise(CUDNN_POINTWISE_MUL, {dots, g.scalar(id::scale)}));
+  const Node q = g.values(id::q, g.queries), k_t = g.values(id::k, g.keys.transposed());
+  const Node scores = g.causal_mask(g.scores(q, k_t, g.scalar(id::scale)));
 
   // The softmax, with each row's largest score taken out so that exp cannot overflow.
   const Node largest = g.reduce_rows(CUDNN_REDUCE_TENSOR_MAX, scores);
@@ -82,7 +92,7 @@ Graph backward_graph(const BackwardForm& form) {
                                  {g.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, products), g.scalar(id::one)});
 
   // P and dV.
-  const Node scores = g.pointwise(CUDNN_POINTWISE_MUL, {g.matmul(q, k_t), scale});
+  const Node scores = g.scores(q, k_t, scale);
   const Node shifted = g.pointwise(CUDNN_POINTWISE_SUB, {scores, g.row_values(id::log_sums)});
   const Node p = g.pointwise(CUDNN_POINTWISE_EXP, {g.causal_mask(shifted)});
   g.key_gradient(g.values(id::d_v, d_keys), g.transpose(p), d_out);
@@ -126,7 +136,7 @@ AttentionPlans plan_attention(const AttentionShape& shape, const CardKind& card,
   const BackwardForm form = backward_form(shape, card);
   try {
     AttentionPlans plans{"", forward_graph(shape), backward_graph(form)};
-    plans.forward.compile(target, matmul_workspace);  // No workspace is smaller than that.
+    plans.forward.compile(target, 1 << 20);  // library_bytes is never less.
     plans.backward_bytes = plans.backward.compile(target, library_bytes(form), named_engine(form.engine, card));
     return plans;
   } catch (const Error& error) {

@@ -9,7 +9,7 @@ constexpr int token_threads = 256;  // In a block that sums one token's rows.
 
 template <class T, int N>
 __global__ void __launch_bounds__(max_threads) embedding_kernel(Embedding op) {
-  const int row = blockIdx.x, position = row % static_cast<int>(op.tokens.cols), c = my_column<N>();
+  const int row = blockIdx.x, position = position_of(op.positions, row, op.tokens.cols), c = my_column<N>();
   if (c >= op.out.cols) return;
   const Stored<T, N> token = load<T, N>(op.token_table, at<int>(op.tokens, 0, row), c);
   Pack<N> out = op.position_table.data ? load<T, N>(op.position_table, position, c) : Stored<T, N>{};
@@ -53,12 +53,19 @@ void run(const Context& context, const Embedding& op) {
 void run(const Context& context, const EmbeddingBackward& op) {
   with_packs(op.d_out, op.d_out.cols, [&]<class T, int N>(Stored<T, N>) {
     const i64 packs = op.d_out.cols / N;
-    // With as many groups as positions, group t is position t of every sequence.
-    const Grid positions = thread_per_pack(op.tokens.cols, packs);
-    if (op.d_position_table)
-      launch(context, sum_groups_kernel<T, T, N>, positions, op.d_position_table, op.d_out, true);
     const Grid grid{.x = op.d_out.rows, .y = ceil_div(packs, warp_size), .threads = token_threads};
     launch(context, token_gradient_kernel<T, N>, grid, op);
+    if (!op.d_position_table) return;
+    if (op.positions) {
+      // In packed sequences, a position's rows are scattered as a token's are.
+      const EmbeddingBackward by_position{
+          .d_token_table = op.d_position_table, .d_out = op.d_out, .tokens = op.positions, .order = op.position_order};
+      launch(context, token_gradient_kernel<T, N>, grid, by_position);
+    } else {
+      // With as many groups as positions, group t is position t of every sequence.
+      const Grid positions = thread_per_pack(op.tokens.cols, packs);
+      launch(context, sum_groups_kernel<T, T, N>, positions, op.d_position_table, op.d_out, true);
+    }
   });
 }
 

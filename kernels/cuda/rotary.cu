@@ -61,7 +61,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(max_threads) rotary_kernel(Rotary op, float direction) {
   __shared__ Pack<2> by_thread[max_threads];
   const Seat<T, N> seat(op.shape.D);
-  const int row = blockIdx.x, position = row % static_cast<int>(op.shape.T);
+  const int row = blockIdx.x, position = position_of(op.positions, row, op.shape.T);
   const bool is_value = seat.head >= op.shape.H + op.shape.K;
   Pack<2 * N> x = seat.read(op.in, row, seat.head);
   const Pack<2 * N> angles = seat.template read<float>(op.turns, position, 0);
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(max_threads, 1) normed_rotary_backward_kernel(
 
   for (int row = blockIdx.x, parity = 0; row < op.gradient.rows; row += gridDim.x, parity ^= 1) {
     const Pack<2 * N> x = seat.read(op.in, row, seat.head);
-    const Pack<2 * N> angles = seat.template read<float>(op.turns, row % static_cast<int>(op.shape.T), 0);
+    const Pack<2 * N> angles = seat.template read<float>(op.turns, position_of(op.positions, row, op.shape.T), 0);
     Pack<2 * N> d = turn(seat.read(op.gradient, row, seat.head), angles, -1);
 
     Pack<2> means = {};  // Of x^2, and of g x where g = d * weight.
@@ -127,7 +127,9 @@ void run(const Context& context, const Rotary& op) { turn_heads(context, op, 1);
 
 void run(const Context& context, RotaryBackward op) {
   if (!op.q_weight) {
-    return turn_heads(context, {.out = op.gradient, .in = op.gradient, .turns = op.turns, .shape = op.shape}, -1);
+    return turn_heads(
+        context,
+        {.out = op.gradient, .in = op.gradient, .turns = op.turns, .shape = op.shape, .positions = op.positions}, -1);
   }
   with_packs(op.in, op.shape.D / 2, [&]<class T, int N>(Stored<T, N>) {
     const Grid grid = in_groups(thread_per_seat(op.in.rows, op.shape.H + op.shape.K, op.shape.D / 2 / N));

@@ -135,6 +135,8 @@ void Data::take_row_length(Settings& settings) const {
   i64& T = settings.data.seq_len;
   for (const Corpus* corpus : {&train, &val}) {
     if (corpus->row_length() == 0) continue;
+    settings.data.has_rows = true;
+    if (corpus->is_packed()) settings.data.packed = true;
     if (T == unset) T = corpus->row_length();
     if (T == corpus->row_length()) continue;
     throw Error(corpus->name(), " has conversations in rows of ", corpus->row_length(), " tokens, but --seq-len is ", T,

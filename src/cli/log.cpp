@@ -59,8 +59,12 @@ void Log::start(const Backend& backend, const Placement& placement, const Data& 
   say(cat("memory    ", in_bytes(mine.total()), " a rank, of which state ", in_bytes(mine.lasting()),
           " (unsharded: ", in_bytes(baseline.total()), " and ", in_bytes(baseline.lasting()), ")"));
   if (settings_.optimizer.steps > 0 && data.train.size() > 0) {
-    say(cat("data      ", data.train.name(), ": ", with_commas(data.train.size()), " tokens, ",
-            with_commas(settings_.data.batch_tokens), " a step"));
+    const DataConfig& config = settings_.data;
+    const std::string amounts =
+        data.train.is_packed()
+            ? cat(with_commas(data.train.rows()), " packed rows, ", config.batch_tokens / config.seq_len)
+            : cat(with_commas(data.train.size()), " tokens, ", with_commas(config.batch_tokens));
+    say(cat("data      ", data.train.name(), ": ", amounts, " a step"));
   }
   say(cat("output    ", settings_.output.folder));
   notices.insert(notices.begin(), backend.notices.begin(), backend.notices.end());
@@ -92,13 +96,17 @@ void Log::end_step(i64 step, const StepResult& result) {
           {"grad_norm", result.grad_norm},
           {"lr", learning_rate(settings_.optimizer, step)},
           {"counted_tokens", result.counted},
+          {"computed_tokens", result.computed},
           {"seconds", seconds},
-          {"tokens_per_second", settings_.data.batch_tokens / seconds}});
+          {"tokens_per_second", result.computed / seconds}});
   seconds_ += seconds;
   wire_bytes_ = std::max(wire_bytes_, result.wire_bytes);
-  recent_seconds_ = ++steps_ <= 2 ? seconds : 0.9 * recent_seconds_ + 0.1 * seconds;  // The first step warms up.
+  ++steps_;
+  const double kept = steps_ <= 2 ? 0 : 0.9;  // The first step warms up, so the running means forget it.
+  recent_seconds_ = kept * recent_seconds_ + (1 - kept) * seconds;
+  recent_tokens_ = kept * recent_tokens_ + (1 - kept) * result.computed;
 
-  const double speed = settings_.data.batch_tokens / recent_seconds_;
+  const double speed = recent_tokens_ / recent_seconds_;
   const i64 last = settings_.last_step();
   console_->progress(
       cat("step ", step, "/", settings_.optimizer.steps, "  loss ", fixed(result.loss, 4), "  norm ",

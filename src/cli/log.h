@@ -43,7 +43,7 @@ class Log {
   std::optional<Metrics> metrics_;
   std::chrono::steady_clock::time_point step_start_;
   double peak_tokens_per_second_ = 0;  // At the GPUs' peak rate, or 0 if that is not known.
-  double seconds_ = 0, recent_seconds_ = 0;
+  double seconds_ = 0, recent_seconds_ = 0, recent_tokens_ = 0;
   double last_loss_ = 0;
   i64 steps_ = 0, wire_bytes_ = 0;
 };

@@ -11,8 +11,11 @@ constexpr std::pair<const char*, i64 Bytes::*> headings[] = {{"weights", &Bytes:
 
 void print_table(const Settings& settings, i64 ranks) {
   std::vector<Plan> plans;
-  for (Settings other = settings; (other.sharding.stage = std::ssize(plans)) <= 3;)
-    plans.push_back(make_plan(other, ranks));
+  for (i64 stage = 0; stage <= 3; ++stage) {
+    Settings staged = settings;
+    staged.sharding.stage = stage;
+    plans.push_back(make_plan(staged, ranks));
+  }
   const Json named = to_json(settings);
   std::cout << plans[0].parameters << " parameters on " << counted(ranks, "rank") << ": "
             << named["device"].get<std::string>() << ", " << named["precision"].get<std::string>() << ", "
@@ -36,8 +39,36 @@ void print_table(const Settings& settings, i64 ranks) {
   row("sent in a step", [&](i64 stage) { return in_bytes(plans[stage].wire_bytes); });
 }
 
+// What a rank has: --memory-limit, or else the card that is here, or an 80 GB one, or its share of the host's memory.
+i64 memory_for_each(const Settings& settings, const Placement& placement, i64 ranks) {
+  if (settings.device.memory_limit != unset) return settings.device.memory_limit;
+  if (!settings.device.is_gpu()) return free_host_bytes() / ranks;
+  return placement.gpu.bytes > 0 ? placement.gpu.bytes : 80'000'000'000;
+}
+
+Budget planned_budget(const Settings& settings, i64 memory, i64 ranks) {
+  const bool on_gpu = settings.device.is_gpu();
+  std::string source = on_gpu ? "the GPU's memory" : "its share of what is free on the host";
+  if (settings.device.memory_limit != unset) source = "--memory-limit";
+  if (!on_gpu) return {memory, source};
+  return {std::max<i64>(0, memory - library_allowance(ranks)), source + ", less the libraries' allowance"};
+}
+
+// The tools read this, and so need no knowledge of their own about flags, defaults or memory.
+void print_json(Settings settings, i64 ranks, i64 memory) {
+  OrderedJson json = to_json(make_plan(settings, ranks));
+  json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
+  const std::string problem = diagnose(settings, ranks, planned_budget(settings, memory, ranks));
+  json["fits"] = problem.empty();
+  json["problem"] = problem.empty() ? OrderedJson() : OrderedJson(problem);
+  json["settings"] = to_json(settings);
+  constexpr const char* roles[] = {"shape", "training", "output", "launch"};
+  for (const Flag& flag : flags_of(settings)) json["roles"][flag.name] = roles[static_cast<int>(flag.role)];
+  std::cout << to_text(json) << "\n";
+}
+
 // What one would want to know before renting machines, for the chosen stage.
-void print_outlook(const Settings& settings, i64 ranks, bool batch_is_fixed) {
+void print_outlook(const Settings& settings, i64 ranks, i64 limit, bool batch_is_fixed) {
   const Plan plan = make_plan(settings, ranks);
   const DataConfig& data = settings.data;
   const bool on_gpu = settings.device.is_gpu();
@@ -68,15 +99,12 @@ void print_outlook(const Settings& settings, i64 ranks, bool batch_is_fixed) {
             << ".\n";
   if (const std::string idle = idle_ranks(data, ranks); !idle.empty()) std::cout << "Warning: " << idle << "\n";
 
-  const bool has_limit = settings.device.memory_limit != unset;
-  const i64 limit = has_limit ? settings.device.memory_limit : on_gpu ? 80'000'000'000 : free_host_bytes() / ranks;
-  const Budget budget{std::max<i64>(0, limit - (on_gpu ? library_allowance(ranks) : 0)),
-                      on_gpu ? "--memory-limit, less the libraries' allowance" : "--memory-limit"};
+  const Budget budget = planned_budget(settings, limit, ranks);
   if (const i64 B = largest_micro_batch(settings, ranks, budget.bytes, batch_is_fixed); B > 0) {
     std::cout << "The largest micro-batch that fits in " << in_bytes(limit) << " a rank"
               << (batch_is_fixed ? " and divides the batch" : "") << " is --micro-batch " << B << ".\n";
   }
-  if (!has_limit) return;
+  if (settings.device.memory_limit == unset) return;
   const std::string problem = diagnose(settings, ranks, budget);
   std::cout << "\nStage " << settings.sharding.stage
             << (problem.empty() ? " fits in --memory-limit." : " does not fit: " + problem) << "\n";
@@ -98,16 +126,15 @@ void print_plan(Group& world, const CommandLine& line) {
   Settings settings = line.settings;
   Notices notices;
   const Origin origin(world, line, settings, notices);
-  place_ranks(world, settings.device, true);
+  const Placement placement = place_ranks(world, settings.device, true);
   const Data data(world, origin, settings, notices);
   const i64 ranks = settings.plan_ranks == unset ? world.size() : settings.plan_ranks;
   if (!world.is_leader()) return;
+  const i64 memory = memory_for_each(settings, placement, ranks);
   if (settings.json) {
-    OrderedJson json = to_json(make_plan(settings, ranks));
-    json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
-    std::cout << to_text(json) << "\n";
+    print_json(settings, ranks, memory);
   } else {
     print_table(settings, ranks);
-    print_outlook(settings, ranks, line.arguments.contains("batch-tokens") || origin.resumed);
+    print_outlook(settings, ranks, memory, line.arguments.contains("batch-tokens") || origin.resumed);
   }
 }

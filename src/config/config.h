@@ -40,12 +40,13 @@ struct ModelConfig {
   bool is_llama() const { return family == FamilyKind::llama; }
   // The token table gets extra rows, so that the head's matrix products have sizes that a GPU likes.
   i64 padded_vocab() const { return round_up(vocab, 128); }
-  AttentionShape attention_shape(i64 B, i64 T) const {
+  AttentionShape attention_shape(i64 B, i64 T, bool packed = false) const {
     return {.B = B,
             .T = T,
             .H = heads,
             .D = head_size == unset ? width / heads : head_size,
-            .K = is_llama() ? kv_heads : heads};
+            .K = is_llama() ? kv_heads : heads,
+            .packed = packed};
   }
 };
 
@@ -74,6 +75,8 @@ struct DataConfig {
   std::string train, val;
   i64 seq_len = unset, micro_batch = 4, batch_tokens = unset;
   bool no_shuffle = false, overfit = false;
+  // These are no flags. They say whether the data has rows of conversations, and whether a row may hold several.
+  bool has_rows = false, packed = false;
 
   i64 micro_batch_tokens() const { return micro_batch * seq_len; }
   i64 micro_batches() const { return batch_tokens / micro_batch_tokens(); }
@@ -133,7 +136,10 @@ struct TrainingConfig {
   ShardingConfig sharding;
   DeviceConfig device;
 
-  AttentionShape attention_shape() const { return model.attention_shape(data.micro_batch, data.seq_len); }
+  // cuDNN takes packed sequences only in multiples of 128.
+  i64 longest_pass() const { return data.packed && device.is_gpu() ? round_up(data.seq_len, 128) : data.seq_len; }
+  AttentionShape attention_shape(i64 T) const { return model.attention_shape(data.micro_batch, T, data.packed); }
+  AttentionShape attention_shape() const { return attention_shape(longest_pass()); }
 };
 
 struct SamplingConfig {

@@ -18,9 +18,12 @@ struct Header {
   std::uint32_t count;
   std::int32_t row_length;
   u64 tokenizer;
-  std::int32_t unused[250];
+  std::uint32_t row_count;  // Only packed rows store it.
+  std::int32_t unused[249];
 };
-constexpr std::int32_t narrow_tokens = 20240520, wide_tokens = 20240801, rows = 20261226, llmc_model = 20240326;
+constexpr std::int32_t narrow_tokens = 20240520, wide_tokens = 20240801, rows_magic = 20261226, llmc_model = 20240326;
+// After their tokens, packed rows have the offset at which each row begins, and then the count of tokens.
+constexpr std::int32_t packed_version = 2;
 
 // A corpus of up to this many tokens is checked and fingerprinted whole.
 constexpr i64 small_corpus = 1 << 24;
@@ -57,20 +60,29 @@ std::optional<Header> read_header(const File& file) {
   file.read(&header, 0, std::min<i64>(file.size(), sizeof header));
   if (header.magic == llmc_model)
     throw Error(name, " is an llm.c model, not data. For --model, convert it with scripts/convert.py.");
-  if (header.magic != narrow_tokens && header.magic != wide_tokens && header.magic != rows) return {};
+  if (header.magic != narrow_tokens && header.magic != wide_tokens && header.magic != rows_magic) return {};
   if (file.size() < static_cast<i64>(sizeof header))
     throw Error(name, " is cut short, inside its header. Make or fetch it again.");
-  if (const int known = header.magic == wide_tokens ? 7 : 1; header.version != known)
-    throw Error(name, " is a token file of version ", header.version, ", and only version ", known, " can be read.");
-  const i64 count = header.count, expected = sizeof header + (header.magic == narrow_tokens ? 2 : 4) * count;
+  const bool is_packed = header.magic == rows_magic && header.version == packed_version;
+  if (const int known = header.magic == wide_tokens ? 7 : 1; header.version != known && !is_packed) {
+    throw Error(name, " is a token file of version ", header.version, ", and only version ", known,
+                header.magic == rows_magic ? " or 2" : "", " can be read.");
+  }
+  const i64 count = header.count, offsets = is_packed ? header.row_count + i64{1} : 0;
+  const i64 expected = sizeof header + (header.magic == narrow_tokens ? 2 : 4) * count + 4 * offsets;
   if (file.size() != expected) {
     throw Error(name, file.size() < expected ? " is cut short" : " is too long", ": its ", count, " tokens take ",
                 expected, " bytes, and it has ", file.size(), ". Make or fetch it again.");
   }
-  if (header.magic != rows) header.row_length = 0;
-  if (header.magic == rows && (header.row_length < 1 || count % (header.row_length + i64{1}) != 0))
+  if (header.magic != rows_magic) {
+    header.row_length = 0;
+    header.row_count = 0;
+  } else if (header.row_length < 1 || (!is_packed && count % (header.row_length + i64{1}) != 0)) {
     throw Error(name, " is damaged: its ", count, " tokens are no whole rows of ", header.row_length,
                 " + 1. Make it again.");
+  } else if (!is_packed) {
+    header.row_count = count / (header.row_length + i64{1});
+  }
   return header;
 }
 
@@ -104,15 +116,17 @@ Corpus::Corpus(const std::string& flag, const std::string& pattern) : name_(patt
   for (const std::string& path : paths_) {
     const File file(path, File::Mode::read);
     if (const std::optional<Header> header = read_header(file)) {
-      if (!is_text() && header->row_length != row_length_) {
+      const bool is_packed = header->magic == rows_magic && header->version == packed_version;
+      if (!is_text() && (header->row_length != row_length_ || is_packed != is_packed_)) {
         throw Error(flag, " ", pattern, " matches ", shards_[0].path.string(), " and ", path,
-                    ", which are not both conversations of one length. Narrow the glob.");
+                    ", which are not both conversations of one length and form. Narrow the glob.");
       }
       row_length_ = header->row_length;
+      is_packed_ = is_packed;
       if (header->tokenizer != 0) tokenizers_.emplace(header->tokenizer, path);
       const i64 begin = is_text() ? 0 : size();
-      shards_.push_back(
-          {path, begin, begin + header->count, header->magic == narrow_tokens ? 2 : 4, checksum_of_start(file)});
+      shards_.push_back({path, begin, begin + header->count, header->magic == narrow_tokens ? 2 : 4, rows(),
+                         rows() + header->row_count, checksum_of_start(file)});
     } else if (std::ssize(text_) + file.size() > most_text_bytes) {
       clean_text(path, file.read_start(1 << 16));  // If it is not text at all, that is the better message.
       throw Error(flag, " ", pattern, " is more than ", most_text_bytes / 1'000'000,
@@ -161,6 +175,9 @@ void Corpus::read(i64 first, std::span<int> tokens, i64 vocab) const {
       check_token(name_, at, tokens[at - first] = static_cast<unsigned char>(text_[at]), vocab);
     return;
   }
+  std::uint32_t marks = 0;
+  if (row_length_ > 0) marks |= counted_bit;
+  if (is_packed_) marks |= first_token_bit;
   auto shard = std::partition_point(shards_.begin(), shards_.end(), [&](const Shard& s) { return s.end <= first; });
   for (i64 at = first; at < end; ++shard) {
     const i64 each = shard->token_bytes;
@@ -168,11 +185,35 @@ void Corpus::read(i64 first, std::span<int> tokens, i64 vocab) const {
     file_of(*shard).read(stored.data(), sizeof(Header) + each * (at - shard->begin), std::ssize(stored));
     for (size_t i = 0; i < stored.size(); i += each, ++at) {
       std::uint32_t value = 0;
-      each == 2 ? std::memcpy(&value, &stored[i], 2) : std::memcpy(&value, &stored[i], 4);
-      check_token(shard->path.native(), at - shard->begin, row_length_ > 0 ? value & INT32_MAX : value, vocab);
+      if (each == 2) {
+        std::memcpy(&value, &stored[i], 2);
+      } else {
+        std::memcpy(&value, &stored[i], 4);
+      }
+      check_token(shard->path.native(), at - shard->begin, value & ~marks, vocab);
       tokens[at - first] = static_cast<int>(value);
     }
   }
+}
+
+std::vector<int> Corpus::read_row(i64 row, i64 vocab) const {
+  const Shard& shard = *std::ranges::partition_point(shards_, [&](const Shard& s) { return s.end_row <= row; });
+  const i64 index = row - shard.first_row, count = shard.end - shard.begin;
+  i64 first = index * (row_length_ + 1), length = row_length_ + 1;
+  if (is_packed_) {
+    std::uint32_t offsets[2];
+    file_of(shard).read(offsets, sizeof(Header) + 4 * (count + index), sizeof offsets);
+    first = offsets[0];
+    length = offsets[1] - first;
+  }
+  const auto damaged = [&] {
+    return Error(shard.path.string(), " is damaged: row ", index, " is not where its table says. Make it again.");
+  };
+  if (length < 2 || length > row_length_ + 1 || first + length > count) throw damaged();
+  std::vector<int> tokens(length);
+  read(shard.begin + first, tokens, vocab);
+  if (is_packed_ && (tokens[0] & first_token_bit) == 0) throw damaged();
+  return tokens;
 }
 
 i64 Corpus::sampled_tokens(const Shard& shard) const {
@@ -188,14 +229,17 @@ void Corpus::check(i64 vocab) const {
   };
   if (is_text() && vocab < 256) scan(0, size());
   for (const Shard& shard : shards_) scan(shard.begin, sampled_tokens(shard));
+  if (!is_packed_) return;
+  for (i64 row = 0; row < std::min<i64>(rows(), 4096); ++row) read_row(row, vocab);
 }
 
 std::string Corpus::fingerprint() const {
   RunningChecksum sum;
   sum.add(text_.data(), std::ssize(text_));
   for (const Shard& shard : shards_) {
-    const std::string start =
-        File(shard.path, File::Mode::read).read_start(sizeof(Header) + shard.token_bytes * sampled_tokens(shard));
+    i64 bytes = sizeof(Header) + shard.token_bytes * sampled_tokens(shard);
+    if (is_packed_ && size() <= small_corpus) bytes += 4 * (shard.end_row - shard.first_row + 1);
+    const std::string start = File(shard.path, File::Mode::read).read_start(bytes);
     sum.add(start.data(), std::ssize(start));
   }
   return sum.value();

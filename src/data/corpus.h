@@ -13,6 +13,10 @@
 // The files that a name or a glob stands for, in order. A name that exists is taken as it is, whatever stars it has.
 std::vector<std::string> files_matching(const std::string& pattern);
 
+// In a row, a token's upper bits say whether it counts as a target, and in a packed row whether it begins a
+// conversation.
+constexpr int counted_bit = INT32_MIN, first_token_bit = 1 << 30, token_bits = first_token_bit - 1;
+
 class Corpus {
  public:
   Corpus() = default;
@@ -26,6 +30,9 @@ class Corpus {
   bool is_wide() const { return !is_text() && shards_[0].token_bytes == 4; }
   // Conversations come as rows of T + 1 tokens, and this is their T. For running text it is 0.
   i64 row_length() const { return row_length_; }
+  // A packed row holds whole conversations with their boundaries, and no padding, so it may be shorter than that.
+  bool is_packed() const { return is_packed_; }
+  i64 rows() const { return is_text() ? 0 : shards_.back().end_row; }
   // The fingerprint of each tokenizer that the files record, with the first file that does.
   const std::map<u64, std::string>& tokenizers() const { return tokenizers_; }
   const std::vector<std::string>& paths() const { return paths_; }
@@ -34,8 +41,9 @@ class Corpus {
   // Takes the end off a text.
   Corpus split_off(i64 count);
 
-  // Throws, naming the file, if a token is not below `vocab`. In rows, the sign bit marks the tokens that count.
+  // Throws, naming the file, if a token is not below `vocab`.
   void read(i64 first, std::span<int> tokens, i64 vocab) const;
+  std::vector<int> read_row(i64 row, i64 vocab) const;
   // Finds the same fault before training: in all of a text or a small corpus, and in the start of each large file.
   void check(i64 vocab) const;
 
@@ -48,6 +56,7 @@ class Corpus {
   struct Shard {
     fs::path path;
     i64 begin, end, token_bytes;
+    i64 first_row, end_row;
     std::string start;  // A checksum of its first bytes.
   };
   const File& file_of(const Shard& shard) const;
@@ -57,6 +66,7 @@ class Corpus {
   std::vector<std::string> paths_;
   std::map<u64, std::string> tokenizers_;
   i64 row_length_ = 0;
+  bool is_packed_ = false;
   std::string text_;
   std::vector<Shard> shards_;
   mutable std::map<i64, File> open_files_;  // By the shard's number.

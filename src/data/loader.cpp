@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 // A random permutation of [0, count) that needs no table. A Feistel network permutes the numbers below
 // the next power of four; applying it again until the result is in range keeps it a permutation.
@@ -21,32 +20,39 @@ static i64 permute(i64 index, i64 count, Random key) {
   return static_cast<i64>(value);
 }
 
-// A counting sort, which keeps equal tokens in the order of their rows.
-static void sort_rows_by_token(int* order, std::span<const int> tokens) {
-  std::vector<int> starts(*std::max_element(tokens.begin(), tokens.end()) + 2);
-  for (const int token : tokens) ++starts[token + 1];
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for (int row = 0; row < std::ssize(tokens); ++row) order[starts[tokens[row]]++] = row;
-}
-
 i64 Loader::window_of(i64 sequence) const {
   const i64 epoch = sequence / windows(), index = sequence % windows();
   return seed_ ? permute(index, windows(), Random::of(*seed_, Purpose::data_order).at(epoch)) : index;
 }
 
-i64 Loader::fill(int* batch, i64 micro_batch, bool one_epoch) const {
-  int *tokens = batch, *targets = tokens + B_ * T_, *order = targets + B_ * T_;
-  const bool has_rows = corpus_.row_length() > 0;
+// A packed row may be shorter than T + 1. Its padding is token 0 at position 0, so that it sees only itself.
+static void take_row(Sequences& sequences, i64 start, const std::vector<int>& row, bool is_packed) {
+  const auto begins = [&](i64 t) { return t == 0 || (is_packed && (row[t] & first_token_bit) != 0); };
+  for (i64 t = 0; t + 1 < std::ssize(row); ++t) {
+    const bool counts = (row[t + 1] & counted_bit) != 0 && !begins(t + 1);
+    sequences.tokens[start + t] = row[t] & token_bits;
+    sequences.targets[start + t] = counts ? row[t + 1] & token_bits : -1;
+    sequences.positions[start + t] = begins(t) ? 0 : sequences.positions[start + t - 1] + 1;
+  }
+}
+
+Sequences Loader::read(i64 micro_batch, bool one_epoch) const {
+  Sequences sequences(B_ * T_);
+  std::ranges::fill(sequences.targets, -1);
   std::vector<int> window(T_ + 1);
   for (i64 b = 0; b < B_; ++b) {
     const i64 sequence = std::max<i64>(0, micro_batch * B_ + b + shift_);
-    corpus_.read(window_of(sequence) * (has_rows ? T_ + 1 : T_), window, vocab_);
+    if (one_epoch && sequence >= windows()) break;
+    if (corpus_.row_length() > 0) {
+      take_row(sequences, b * T_, corpus_.read_row(window_of(sequence), vocab_), corpus_.is_packed());
+      continue;
+    }
+    corpus_.read(window_of(sequence) * T_, window, vocab_);
     for (i64 t = 0; t < T_; ++t) {
-      const bool counts = (!has_rows || window[t + 1] < 0) && (!one_epoch || sequence < windows());
-      tokens[b * T_ + t] = window[t] & INT32_MAX;
-      targets[b * T_ + t] = counts ? window[t + 1] & INT32_MAX : -1;
+      sequences.tokens[b * T_ + t] = window[t];
+      sequences.targets[b * T_ + t] = window[t + 1];
+      sequences.positions[b * T_ + t] = static_cast<int>(t);
     }
   }
-  sort_rows_by_token(order, {tokens, targets});
-  return std::count(targets, order, -1);
+  return sequences;
 }

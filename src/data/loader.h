@@ -2,8 +2,8 @@
 // alone. So it cannot depend on the number of ranks, and a checkpoint needs no state of the loader, only the step.
 #pragma once
 
-#include "src/config/config.h"
 #include "src/data/corpus.h"
+#include "src/model/batch.h"
 
 class Loader {
  public:
@@ -14,16 +14,12 @@ class Loader {
 
   // Window w is the T + 1 tokens from w * T on. The first T of them are the inputs, and the last T the targets.
   // In a file of conversations, window w is row w instead.
-  i64 windows() const {
-    return corpus_.row_length() ? corpus_.size() / (T_ + 1) : std::max<i64>(corpus_.size() - 1, 0) / T_;
-  }
+  i64 windows() const { return corpus_.row_length() ? corpus_.rows() : std::max<i64>(corpus_.size() - 1, 0) / T_; }
   // The window that is the run's n-th sequence.
   i64 window_of(i64 sequence) const;
 
-  // Writes three (B, T) arrays, one after another: the tokens, their targets, and the rows sorted by token.
-  // A target that is to carry no loss is -1, and the number of those is returned. With `one_epoch`, that includes the
-  // sequences past the end of the data, which otherwise starts again.
-  i64 fill(int* batch, i64 micro_batch, bool one_epoch = false) const;
+  // With `one_epoch`, the sequences past the end of the data have no targets. Otherwise the data starts again.
+  Sequences read(i64 micro_batch, bool one_epoch = false) const;
 
  private:
   const Corpus& corpus_;

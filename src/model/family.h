@@ -38,6 +38,7 @@ inline Parameter vector(std::string name, i64 size, Init init) { return {std::mo
 // and the bias. The token table is also the output head, unless the model is untied.
 struct Root {
   Tensor token_table, position_table, norm_weight, norm_bias;
+  bool rms_norm = false;  // The final norm is an RMSNorm, and not a LayerNorm.
 };
 
 // The residual stream between two blocks, (M, C). A block does not add its last branch to the stream. It leaves that
@@ -53,7 +54,8 @@ struct Room {
   Arena& arena;
   Type type;
   AttentionShape shape;
-  i64 saved_blocks;  // How many blocks keep their activations at once: all of them, or with recomputation one.
+  Tensor positions = {};  // If the sequences are packed. See ops.h.
+  i64 saved_blocks;       // How many blocks keep their activations at once: all of them, or with recomputation one.
 
   // Each of these takes one row for each of the M positions.
   Tensor take(i64 cols) const { return arena.take(&Bytes::activations, type, shape.B * shape.T, cols); }

@@ -65,6 +65,7 @@ class Gpt2 final : public Family {
 
   void take_activations(const Room& room) override {
     shape_ = room.shape;
+    positions_ = room.positions;
     saved_.resize(room.saved_blocks);
     for (Saved& s : saved_) {
       s = {.ln1 = room.take(C),
@@ -93,7 +94,8 @@ class Gpt2 final : public Family {
     device.run(LayerNorm{.out = s.ln1, .stats = s.ln1_stats, .sum = x.sum, .in = x.in, .branch = x.branch,
                          .weight = w.ln1_weight, .bias = w.ln1_bias});
     device.run(Linear{.out = s.qkv, .in = s.ln1, .weight = w.qkv_weight, .bias = w.qkv_bias});
-    device.run(Attention{.out = s.attended, .log_sums = s.log_sums, .qkv = s.qkv, .shape = shape_});
+    device.run(Attention{.out = s.attended, .log_sums = s.log_sums, .qkv = s.qkv, .shape = shape_,
+                         .positions = positions_});
     device.run(Linear{.out = branch_, .in = s.attended, .weight = w.mix_weight, .bias = w.mix_bias});
 
     // MLP: (M, C) -> (M, 4 C) -> branch (M, C). Its norm first adds attention's branch to the stream.
@@ -127,7 +129,7 @@ class Gpt2 final : public Family {
     device.run(LinearBackward{.d_in = d_attended, .d_weight = d.mix_weight, .d_out = d_residual, .in = s.attended,
                               .weight = w.mix_weight, .overwrite = true});
     device.run(AttentionBackward{.d_qkv = d_qkv, .d_out = d_attended, .out = s.attended, .log_sums = s.log_sums,
-                                 .qkv = s.qkv, .shape = shape_});
+                                 .qkv = s.qkv, .shape = shape_, .positions = positions_});
     device.run(LinearBackward{.d_in = d_ln, .d_weight = d.qkv_weight, .d_bias = d.qkv_bias, .d_out = d_qkv,
                               .in = s.ln1, .weight = w.qkv_weight, .overwrite = true});
     device.run(LayerNormBackward{.d_x = d_residual, .d_weight = d.ln1_weight, .d_bias = d.ln1_bias, .d_out = d_ln,
@@ -139,6 +141,7 @@ class Gpt2 final : public Family {
   const ModelConfig config_;
   const i64 C;
   AttentionShape shape_{};
+  Tensor positions_;
   std::vector<Saved> saved_;
   Tensor branch_;  // (M, C): the output of attention or of the MLP, until the next norm adds it to the stream.
   Tensor d_wide_;  // (M, 4 C)

@@ -60,6 +60,7 @@ class Llama final : public Family {
     root.token_table =
         tensor(table("model.embed_tokens.weight", config_.vocab, config_.padded_vocab(), C, config_.tied));
     root.norm_weight = tensor(vector("model.norm.weight", C, ones));
+    root.rms_norm = true;
     return root;
   }
 
@@ -103,6 +104,7 @@ class Llama final : public Family {
 
   void take_activations(const Room& room) override {
     shape_ = room.shape;
+    positions_ = room.positions;
     saved_.resize(room.saved_blocks);
     for (Saved& s : saved_) {
       const Tensor qkv = room.take(shape_.qkv_width());
@@ -135,8 +137,10 @@ class Llama final : public Family {
                          .weight = w.norm1_weight, .rms = true, .epsilon = epsilon_});
     device.run(Linear{.out = s.projected, .in = s.norm1, .weight = w.qkv_weight, .bias = w.qkv_bias});
     device.run(Rotary{.out = s.qkv, .in = s.projected, .turns = turns_, .shape = shape_,
-                      .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_});
-    device.run(Attention{.out = s.attended, .log_sums = s.log_sums, .qkv = s.qkv, .shape = shape_});
+                      .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
+                      .positions = positions_});
+    device.run(Attention{.out = s.attended, .log_sums = s.log_sums, .qkv = s.qkv, .shape = shape_,
+                         .positions = positions_});
     device.run(Linear{.out = branch_, .in = s.attended, .weight = w.mix_weight, .bias = w.mix_bias});
 
     // MLP: (M, C) -> gate and up (M, 2 F) -> (M, F) -> branch (M, C). Its norm first adds attention's branch.
@@ -171,10 +175,11 @@ class Llama final : public Family {
     device.run(LinearBackward{.d_in = d_attended, .d_weight = d.mix_weight, .d_out = d_residual, .in = s.attended,
                               .weight = w.mix_weight, .overwrite = true});
     device.run(AttentionBackward{.d_qkv = d_qkv, .d_out = d_attended, .out = s.attended, .log_sums = s.log_sums,
-                                 .qkv = s.qkv, .shape = shape_});
+                                 .qkv = s.qkv, .shape = shape_, .positions = positions_});
     device.run(RotaryBackward{.gradient = d_qkv, .d_q_weight = d.q_norm_weight, .d_k_weight = d.k_norm_weight,
                               .in = s.projected, .turns = turns_, .shape = shape_,
-                              .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_});
+                              .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
+                              .positions = positions_});
     device.run(LinearBackward{.d_in = d_norm, .d_weight = d.qkv_weight, .d_bias = d.qkv_bias, .d_out = d_qkv,
                               .in = s.norm1, .weight = w.qkv_weight, .overwrite = true});
     device.run(LayerNormBackward{.d_x = d_residual, .d_weight = d.norm1_weight, .d_out = d_norm, .x = pass.input,
@@ -185,6 +190,7 @@ class Llama final : public Family {
  private:
   const ModelConfig config_;
   AttentionShape shape_;
+  Tensor positions_;
   const i64 C, F, D;
   const float epsilon_;
   std::vector<Saved> saved_;

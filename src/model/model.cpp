@@ -1,20 +1,23 @@
 #include "src/model/model.h"
 
+#include "src/model/head_rows.h"
+
 // ---- Memory ----
 
 Activations::Activations(Arena& arena, const TrainingConfig& config)
     : family(make_family(config.model)), config_(config) {
   family->take_constants(arena, config.data.seq_len);
   start_ = arena;
-  arena = arrange(config.data.micro_batch, config.data.seq_len);
+  arena = arrange(config.data.micro_batch, config.longest_pass());
 }
 
-Arena Activations::arrange(i64 B, i64 T) {
+Arena Activations::arrange(i64 B, i64 T, const Tensor& positions) {
   const ModelConfig& model = config_.model;
   Arena arena = start_;
   const Room room{.arena = arena,
                   .type = config_.sharding.weight_type(),
-                  .shape = model.attention_shape(B, T),
+                  .shape = model.attention_shape(B, T, bool{positions}),
+                  .positions = positions,
                   .saved_blocks = config_.sharding.recompute == Recompute::block ? 1 : model.layers};
   family->take_activations(room);
   residual.resize(model.layers + 1);
@@ -37,17 +40,20 @@ Tensors Model::tensors_in(i64 unit, const Tensor& flat) const {
 // ---- The passes ----
 
 // Computes a_.normed from (B, T) tokens. It leaves the root acquired, because the head needs the token table again.
-Root Model::forward(const Tensor& tokens) {
+Root Model::forward(const Tensor& tokens, const Tensor& positions) {
   const i64 L = config_.model.layers;
-  a_.arrange(tokens.rows, tokens.cols);
+  a_.arrange(tokens.rows, tokens.cols, positions);
   fsdp_.prefetch(root_unit);
   fsdp_.prefetch(block_unit(0));
   const Root root = family_.root(weights_of(root_unit));
 
   // Embedding: (B, T) tokens -> (M, C).
   Residual x{.in = a_.residual[0]};
-  device_.run(
-      Embedding{.out = x.in, .tokens = tokens, .token_table = root.token_table, .position_table = root.position_table});
+  device_.run(Embedding{.out = x.in,
+                        .tokens = tokens,
+                        .token_table = root.token_table,
+                        .position_table = root.position_table,
+                        .positions = positions});
 
   // The blocks. Block l + 1 travels while block l computes, so no more than two are ever whole on this rank.
   // After the last block comes the head's unit, if it has one.
@@ -66,40 +72,42 @@ Root Model::forward(const Tensor& tokens) {
                         .branch = x.branch,
                         .weight = root.norm_weight,
                         .bias = root.norm_bias,
-                        .rms = config_.model.is_llama(),
+                        .rms = root.rms_norm,
                         .epsilon = static_cast<float>(config_.model.norm_epsilon)});
   return root;
 }
 
 // The output head and the loss: (M, C) -> (M, V) logits -> a loss for each row. If there is a d_root, this is their
 // backward pass too. A few rows go all the way through before the next begin, so the logits never all exist at once.
-void Model::head(const Root& root, const Root* d_root, const Tensor& targets, ExactSum* loss) {
-  // An untied head's unit has a single tensor, so one call returns it.
+void Model::head(const Root& root, const Root* d_root, const Batch& batch, ExactSum* loss) {
   const bool tied = config_.model.tied;
-  const Tensor weight = tied ? root.token_table : weights_of(head_unit())({});
-  const Tensor d_weight = !d_root ? Tensor{} : tied ? d_root->token_table : gradients_of(head_unit())({});
+  const Tensor weight = tied ? root.token_table : head_in(fsdp_.acquire(head_unit()));
+  Tensor d_weight;
+  if (d_root) d_weight = tied ? d_root->token_table : head_in(fsdp_.acquire_gradient(head_unit()));
 
   // The step's loss is a mean over all of its tokens. Dividing here leaves the ranks nothing to do but add.
   // If some targets do not count, as in conversations, the update makes up for that: see Totals::recount.
   const float gradient_scale = d_weight ? static_cast<float>(1.0 / config_.data.batch_tokens) : 0;
-  for (i64 first = 0; first < a_.normed.rows; first += a_.logits.rows) {
-    const i64 rows = std::min(a_.logits.rows, a_.normed.rows - first);
-    const Tensor normed = a_.normed.row_range(first, rows), logits = a_.logits.row_range(0, rows);
+  const HeadRows all(device_, a_, batch);
+  for (i64 first = 0; first < all.in.rows; first += a_.logits.rows) {
+    const i64 rows = std::min(a_.logits.rows, all.in.rows - first);
+    const Tensor normed = all.in.row_range(first, rows), logits = a_.logits.row_range(0, rows);
     device_.run(Linear{.out = logits, .in = normed, .weight = weight});
     device_.run(CrossEntropy{.logits = logits,
                              .loss = loss,
-                             .targets = targets.slice(first, rows),
+                             .targets = batch.targets.slice(first, rows),
                              .vocab = config_.model.vocab,
                              .gradient_scale = gradient_scale});
     if (!d_weight) continue;
     // The cross-entropy has replaced the logits by their gradient.
-    device_.run(LinearBackward{.d_in = a_.d_normed.row_range(first, rows),
+    device_.run(LinearBackward{.d_in = all.d_in.row_range(first, rows),
                                .d_weight = d_weight,
                                .d_out = logits,
                                .in = normed,
                                .weight = weight,
                                .overwrite = first == 0});
   }
+  if (d_root) all.return_gradient();
   if (!tied) fsdp_.release(head_unit());
   if (!tied && d_root) fsdp_.reduce_gradient(head_unit());
 }
@@ -117,7 +125,7 @@ void Model::backward(const Root& root, const Root& d_root, const Batch& batch) {
                                 .stats = a_.normed_stats,
                                 .weight = root.norm_weight,
                                 .overwrite = true,
-                                .rms = config_.model.is_llama()});
+                                .rms = root.rms_norm});
 
   // The blocks, from the last to the first. The forward pass left the last two in the buffers. From then on, while one
   // block computes, the weights of the block below it arrive and the gradient of the block above it leaves.
@@ -145,27 +153,29 @@ void Model::backward(const Root& root, const Root& d_root, const Batch& batch) {
                                 .d_position_table = d_root.position_table,
                                 .d_out = a_.d_residual,
                                 .tokens = batch.tokens,
-                                .order = batch.order});
+                                .order = batch.order,
+                                .positions = batch.positions,
+                                .position_order = batch.position_order});
 }
 
 void Model::train(const Batch& batch, ExactSum* loss) {
-  const Root root = forward(batch.tokens);
+  const Root root = forward(batch.tokens, batch.positions);
   const Root d_root = family_.root(gradients_of(root_unit));
-  head(root, &d_root, batch.targets, loss);
+  head(root, &d_root, batch, loss);
   backward(root, d_root, batch);
   fsdp_.release(root_unit);
   fsdp_.reduce_gradient(root_unit);
 }
 
 void Model::evaluate(const Batch& batch, ExactSum* loss) {
-  head(forward(batch.tokens), nullptr, batch.targets, loss);
+  head(forward(batch.tokens, batch.positions), nullptr, batch, loss);
   fsdp_.release(root_unit);
 }
 
 Tensor Model::predict(const Tensor& tokens, i64 position) {
   const Root root = forward(tokens);
   const Tensor logits = a_.logits.row_range(0, 1);
-  const Tensor weight = config_.model.tied ? root.token_table : weights_of(head_unit())({});
+  const Tensor weight = config_.model.tied ? root.token_table : head_in(fsdp_.acquire(head_unit()));
   device_.run(Linear{.out = logits, .in = a_.normed.row_range(position, 1), .weight = weight});
   if (!config_.model.tied) fsdp_.release(head_unit());
   fsdp_.release(root_unit);

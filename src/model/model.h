@@ -5,17 +5,8 @@
 #pragma once
 
 #include "src/fsdp/fsdp.h"
+#include "src/model/batch.h"
 #include "src/model/family.h"
-
-// A micro-batch is three int32 arrays of (B, T), one after another.
-struct Batch {
-  static constexpr i64 arrays = 3;
-  Batch(const Tensor& all, i64 B, i64 T)
-      : tokens(all.view(0, B, T)), targets(all.view(B * T, B, T)), order(all.view(2 * B * T, B, T)) {}
-
-  Tensor tokens, targets;
-  Tensor order;  // The rows, sorted by their tokens. The embedding's backward pass needs that.
-};
 
 // The memory that a pass works in. Sharding does not shrink it: every rank computes whole micro-batches.
 class Activations {
@@ -25,7 +16,7 @@ class Activations {
 
   // Arranges the same memory for B sequences of T tokens, which must be no more than a micro-batch has.
   // Returns the arena as it stands after the last tensor.
-  Arena arrange(i64 B, i64 T);
+  Arena arrange(i64 B, i64 T, const Tensor& positions = {});
 
   std::unique_ptr<Family> family;  // It holds the activations inside the blocks.
   std::vector<Tensor> residual;    // (M, C) each: the input of every block, and then that of the final norm.
@@ -54,15 +45,18 @@ class Model {
   Tensor predict(const Tensor& tokens, i64 position);
 
  private:
-  Root forward(const Tensor& tokens);
-  void head(const Root& root, const Root* d_root, const Tensor& targets, ExactSum* loss);
+  Root forward(const Tensor& tokens, const Tensor& positions = {});
+  void head(const Root& root, const Root* d_root, const Batch& batch, ExactSum* loss);
   void backward(const Root& root, const Root& d_root, const Batch& batch);
 
   // These borrow a unit's flat array from the engine, and find the family's tensors in it.
   Tensors weights_of(i64 unit) { return tensors_in(unit, fsdp_.acquire(unit)); }
   Tensors gradients_of(i64 unit) { return tensors_in(unit, fsdp_.acquire_gradient(unit)); }
   Tensors tensors_in(i64 unit, const Tensor& flat) const;
-  i64 head_unit() const { return block_unit(config_.model.layers); }  // Only an untied model has it.
+
+  // Only an untied model has this unit. Its one parameter is the head's matrix.
+  i64 head_unit() const { return block_unit(config_.model.layers); }
+  Tensor head_in(const Tensor& flat) const { return fsdp_.layout.units[head_unit()].parameters[0].view(flat); }
 
   Device& device_;
   Fsdp& fsdp_;

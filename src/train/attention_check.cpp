@@ -9,8 +9,8 @@ namespace {
 constexpr int repeats = 5;
 
 struct CheckMemory {
-  explicit CheckMemory(const TrainingConfig& config, void* base = nullptr) : arena{base} {
-    const Room room{.arena = arena, .type = Type::bf16, .shape = config.attention_shape(), .saved_blocks = 1};
+  CheckMemory(const TrainingConfig& config, i64 T, void* base = nullptr) : arena{base} {
+    const Room room{.arena = arena, .type = Type::bf16, .shape = config.attention_shape(T), .saved_blocks = 1};
     const AttentionShape& shape = room.shape;
     op = {.d_qkv = room.take(shape.qkv_width()),
           .d_out = room.take(shape.H * shape.D),
@@ -18,6 +18,7 @@ struct CheckMemory {
           .log_sums = room.take_f32(shape.H),
           .qkv = room.take(shape.qkv_width()),
           .shape = shape};
+    if (shape.packed) op.positions = arena.take(&Bytes::activations, Type::int32, shape.B, T);
     workspace = take_workspace(arena, config);
   }
 
@@ -51,14 +52,21 @@ std::string checksum_of(Device& device, const Tensor& tensor) {
 
 }  // namespace
 
-std::string repeat_attention(Device& device, const TrainingConfig& config) {
-  const Allocation allocation = device.allocate(CheckMemory(config).arena.used.total());
-  const CheckMemory memory(config, allocation.get());
+std::string repeat_attention(Device& device, const TrainingConfig& config, i64 T) {
+  const Allocation allocation = device.allocate(CheckMemory(config, T).arena.used.total());
+  const CheckMemory memory(config, T, allocation.get());
   const AttentionBackward& op = memory.op;
   device.set_workspace(memory.workspace);
   fill_randomly(device, op.qkv, Random{1});
   fill_randomly(device, op.d_out, Random{2});
-  device.run(Attention{.out = op.out, .log_sums = op.log_sums, .qkv = op.qkv, .shape = op.shape});
+  if (op.positions) {
+    // Each sequence holds a conversation of two thirds of its length, and then a shorter one.
+    std::vector<int> positions(op.positions.size());
+    for (i64 row = 0; row < op.positions.size(); ++row) positions[row] = static_cast<int>(row % T % (2 * T / 3));
+    device.upload(op.positions, positions.data());
+  }
+  device.run(
+      Attention{.out = op.out, .log_sums = op.log_sums, .qkv = op.qkv, .shape = op.shape, .positions = op.positions});
 
   std::vector<std::string> results;
   for (int repeat = 0; repeat < repeats; ++repeat) {

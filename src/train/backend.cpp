@@ -5,8 +5,10 @@
 #include "kernels/cpu/device.h"
 #include "kernels/cuda/workspace.h"
 #include "src/base/host.h"
+#include "src/model/batch.h"
 #include "src/model/family.h"
 #include "src/train/attention_check.h"
+#include "src/train/totals.h"
 
 #ifndef WITH_CUDA
 Gpu select_gpu(int) { return {-1, "this build has no CUDA; install the CUDA toolkit and run make again", ""}; }
@@ -25,7 +27,7 @@ void warm_up(Device& device, Communicator& comm, const Layout& layout, const Sha
   constexpr i64 most = i64{32} << 20;
   std::set<i64> shares;
   for (const Unit& unit : layout.units) shares.insert(round_up(std::min(unit.size, most) / comm.size(), chunk_size));
-  const i64 bytes = std::max<i64>(2 * *shares.rbegin() * comm.size() * size_of(Type::f32), sizeof(Totals));
+  const i64 bytes = std::max<i64>(2 * *shares.rbegin() * comm.size() * size_of(Type::f32), sizeof(StepTotals));
   const Allocation memory = comm.allocate_on_all(bytes);
   device.fill({memory.get(), Type::byte, 1, bytes}, 0, Stream::comm);
 
@@ -38,7 +40,7 @@ void warm_up(Device& device, Communicator& comm, const Layout& layout, const Sha
       config.slices_optimizer() ? comm.reduce_scatter(whole) : comm.all_reduce(whole);
     }
   }
-  comm.all_reduce({memory.get(), Type::int64, 1, sizeof(Totals) / sizeof(i64)});
+  comm.all_reduce({memory.get(), Type::int64, 1, sizeof(StepTotals) / sizeof(i64)});
   comm.host();  // This waits for them, so that the memory can be freed.
 }
 
@@ -86,7 +88,7 @@ void Backend::connect(Group& group, const TrainingConfig& config) {
   // Stage 0 also gathers the summed gradients, whose type may be the wider one.
   const Type widest = sharding.slices_optimizer() ? sharding.weight_type() : sharding.gradient_type();
   const i64 largest = std::ranges::max(layout.units, {}, &Unit::size).size * size_of(widest);
-  group.agree([&] { comm_ = connect_with_mpi(*device_, group, std::max<i64>(largest, sizeof(Totals))); });
+  group.agree([&] { comm_ = connect_with_mpi(*device_, group, std::max<i64>(largest, sizeof(StepTotals))); });
 }
 
 // Every rank measures here before any rank allocates.
@@ -103,8 +105,17 @@ void Backend::settle_kernels(const TrainingConfig& config) {
   std::string attention_result;
   comm_->host().agree([&] {
     libraries = cuda_ ? cuda_->libraries() : cpu_matmul_library();
-    if (cuda_) why_not_cudnn = cuda_->why_not_cudnn(config.attention_shape(), type);
-    if (cuda_ && why_not_cudnn.empty()) attention_result = repeat_attention(*cuda_, config);
+    if (!cuda_) return;
+    // Each length is planned and checked now, so that no step waits for cuDNN or meets an untried kernel.
+    why_not_cudnn.clear();
+    for (const i64 T : gpu_pass_lengths(config)) {
+      const std::string why_not = cuda_->why_not_cudnn(config.attention_shape(T), type);
+      if (why_not.empty()) {
+        attention_result += repeat_attention(*cuda_, config, T);
+      } else {
+        why_not_cudnn = why_not;
+      }
+    }
   });
   const std::string attention = why_not_cudnn.empty() ? "cuDNN's" : "our own";
   hardware = cuda_ ? cat(placement_.gpu.name, ", ", libraries, ", ", attention, " attention")

@@ -4,13 +4,19 @@
 
 #include "kernels/cuda/workspace.h"
 #include "src/model/model.h"
+#include "src/train/totals.h"
 
 // The GPU's kernels share one workspace. It is taken in two adjoining pieces, so that the plan can show cuDNN's.
 inline Tensor take_workspace(Arena& arena, const TrainingConfig& config) {
-  const AttentionShape shape = config.attention_shape();
-  const i64 bytes = gpu::workspace_bytes(shape, config.sharding.weight_type(),
-                                         config.device.attention == AttentionKind::own, config.device.card);
-  const Tensor first = arena.take(&Bytes::activations, Type::byte, 1, gpu::own_workspace_bytes(shape));
+  // A shorter pass can need more than a longer one, since attention cuts that into parts.
+  i64 bytes = 0;
+  for (const i64 T : gpu_pass_lengths(config)) {
+    const bool own = config.device.attention == AttentionKind::own;
+    bytes = std::max(
+        bytes, gpu::workspace_bytes(config.attention_shape(T), config.sharding.weight_type(), own, config.device.card));
+  }
+  const i64 own_bytes = gpu::own_workspace_bytes(config.attention_shape());
+  const Tensor first = arena.take(&Bytes::activations, Type::byte, 1, own_bytes);
   arena.take(&Bytes::attention_scratch, Type::byte, 1, bytes - first.bytes());
   return {first.data, Type::byte, 1, bytes};
 }
@@ -19,17 +25,17 @@ struct Memory {
   Memory(const TrainingConfig& config, const Layout& layout, void* base = nullptr)
       : arena{base},
         shards(arena, layout, config.sharding),
-        totals(arena.take(&Bytes::buffers, Type::int64, 1, sizeof(Totals) / sizeof(i64))),
+        totals(arena.take(&Bytes::buffers, Type::int64, 1, sizeof(StepTotals) / sizeof(i64))),
         clip_scale(arena.take(&Bytes::buffers, Type::f32, 1, 1)),
         activations(arena, config),
         batches(arena.take(&Bytes::activations, Type::int32, config.data.rounds(layout.ranks),
-                           Batch::arrays * config.data.micro_batch_tokens())) {
+                           Batch::most_integers(config))) {
     if (config.device.is_gpu()) workspace = take_workspace(arena, config);
   }
 
   Arena arena;
   Shards shards;
-  Tensor totals;      // One Totals, seen as integers.
+  Tensor totals;      // One StepTotals, seen as integers.
   Tensor clip_scale;  // One float.
   Activations activations;
   Tensor batches;    // This rank's data for a step: one Batch for each round.

@@ -23,7 +23,7 @@ Plan with_traffic(Plan plan, const TrainingConfig& config, const Layout& layout)
   double gradients = model * (ordered || sharding.slices_gradients() ? rounds : 1);
   if (!sharding.slices_optimizer()) gradients += ordered ? elements * size_of(sharding.gradient_type()) : model;
 
-  plan.wire_bytes = weights + gradients + 2 * sent_by_each(sizeof(Totals), layout.ranks);
+  plan.wire_bytes = weights + gradients + 2 * sent_by_each(sizeof(StepTotals), layout.ranks);
   plan.all_to_all_bytes = ordered ? model * rounds : 0;
   return plan;
 }

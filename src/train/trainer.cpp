@@ -19,32 +19,28 @@ Trainer::Trainer(Device& its_device, Communicator& its_comm, TrainingConfig its_
       fsdp(device, comm, layout, memory.shards, config.seed),
       model_(fsdp, memory.activations, config),
       host_batches_(device.allocate_host(2 * memory.batches.bytes())),
-      host_totals_(device.allocate_host(sizeof(Totals))),
+      host_totals_(device.allocate_host(sizeof(StepTotals))),
       totals_reduced_(device.create_event()) {
   device.set_workspace(memory.workspace);
 }
 
 StepResult Trainer::step(i64 step, const Loader& data) {
-  auto* totals = memory.totals.as<Totals>();
+  auto* totals = memory.totals.as<StepTotals>();
   const i64 G = config.data.micro_batches(), N = comm.size(), sent_before = comm.bytes_sent();
   comm.set_step(step);
   if (read_.step != step || read_.data != &data) read_step(step, data);
   const std::optional<Error> failure = read_.failure;
   device.copy(memory.batches.data, read_.batches, memory.batches.bytes(), Stream::compute);
-  auto* start = static_cast<Totals*>(host_totals_.get());
-  *start = {.loss = {},
-            .squares = {},
-            .failures = failure ? 1 : 0,
-            .stops = 0,
-            .targets = read_.targets,
-            .ignored = read_.ignored};
-  device.copy(totals, start, sizeof(Totals), Stream::compute);
+  auto* start = static_cast<StepTotals*>(host_totals_.get());
+  *start = read_.counts;
+  device.copy(totals, start, sizeof(StepTotals), Stream::compute);
 
   // Gradients. Each round adds up to N more of the step's G micro-batches to the owners' sums.
   for (i64 first = 0; first < G; first += N) {
     const Round round{.step = step, .first = first, .count = std::min(N, G - first), .is_last = first + N >= G};
     fsdp.begin_round(round);
-    model_.train(batch_of(first / N), comm.rank() < round.count ? &totals->loss : nullptr);
+    const Batch batch(memory.batches.row_range(first / N, 1), read_.shapes[first / N]);
+    model_.train(batch, comm.rank() < round.count ? &totals->loss : nullptr);
   }
 
   // The loss, the norm, the counts and the flags go into one all-reduce, so that all ranks then decide alike.
@@ -60,13 +56,14 @@ StepResult Trainer::step(i64 step, const Loader& data) {
   // So far the host has only queued work, and a GPU is still busy with it. That leaves time to read the next step's
   // data, before the one place in a step where the host waits for the device.
   read_step(step + 1, data);
-  const Totals& result = await_totals();
+  const StepTotals& result = await_totals();
   const i64 counted = result.targets - result.ignored;
   return {.loss = result.loss.value() / std::max<i64>(counted, 1),
           .grad_norm = result.norm(),
           .usable = result.usable(),
           .stop = result.stops != 0,
           .counted = counted,
+          .computed = result.computed,
           .wire_bytes = comm.bytes_sent() - sent_before,
           .failure = result.failures ? comm.host().first_error(failure) : std::nullopt};
 }
@@ -79,30 +76,33 @@ void Trainer::read_step(i64 step, const Loader& data) {
   read_ = {.step = step, .data = &data, .batches = read_.batches == halves ? halves + memory.batches.size() : halves};
   const i64 G = config.data.micro_batches();
   for (i64 round = 0; round < memory.batches.rows; ++round) {
-    int* batch = read_.batches + round * memory.batches.cols;
     // A rank that is left over in the last round repeats the last micro-batch. Its loss and gradient are ignored.
     const i64 j = round * comm.size() + comm.rank();
+    Sequences sequences(config.data.micro_batch_tokens());
     try {
-      const i64 ignored = data.fill(batch, first_micro_batch(step) + std::min(j, G - 1));
-      if (j >= G) continue;
-      read_.targets += config.data.micro_batch_tokens();
-      read_.ignored += ignored;
+      sequences = data.read(first_micro_batch(step) + std::min(j, G - 1));
     } catch (const Error& error) {
       if (!read_.failure) read_.failure = error;
-      std::fill_n(batch, memory.batches.cols, 0);
+      read_.counts.failures = 1;
     }
+    const BatchShape shape = lay_out_batch(read_.batches + round * memory.batches.cols, sequences, config);
+    read_.shapes.push_back(shape);
+    if (j >= G) continue;
+    read_.counts.targets += std::ssize(sequences.targets);
+    read_.counts.ignored += sequences.ignored();
+    read_.counts.computed += shape.B * shape.T;
   }
 }
 
 void Trainer::reduce_totals() {
   comm.all_reduce(memory.totals);
-  device.copy(host_totals_.get(), memory.totals.data, sizeof(Totals), Stream::comm);
+  device.copy(host_totals_.get(), memory.totals.data, sizeof(StepTotals), Stream::comm);
   device.record(totals_reduced_, Stream::comm);
 }
 
-const Totals& Trainer::await_totals() {
+const StepTotals& Trainer::await_totals() {
   device.synchronize(Stream::comm);
-  return *static_cast<const Totals*>(host_totals_.get());
+  return *static_cast<const StepTotals*>(host_totals_.get());
 }
 
 bool any_rank_stops(Group& group) { return std::ranges::max(group.collect(int{stop_requested()})) != 0; }
@@ -118,12 +118,12 @@ std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_bat
     if (is_validation && first > begin && any_rank_stops(comm.host())) break;
     // A rank without a micro-batch still makes the pass, because the others need its slices of the weights.
     const i64 j = first + comm.rank();
-    comm.host().agree([&] {
-      const i64 ignored = data.fill(batch.data(), std::min(j, end - 1), is_validation);
-      if (j < end) mine += config.data.micro_batch_tokens() - ignored;
-    });
+    Sequences sequences(0);
+    comm.host().agree([&] { sequences = data.read(std::min(j, end - 1), is_validation); });
+    if (j < end) mine += std::ssize(sequences.targets) - sequences.ignored();
+    const BatchShape shape = lay_out_batch(batch.data(), sequences, config);
     device.upload(memory.batches.row_range(0, 1), batch.data());
-    model_.evaluate(batch_of(0), j < end ? &memory.totals.as<Totals>()->loss : nullptr);
+    model_.evaluate({memory.batches, shape}, j < end ? &memory.totals.as<StepTotals>()->loss : nullptr);
   }
   // host() also waits for compute, so the losses are complete before the all-reduce.
   for (const i64 count : comm.host().collect(mine)) counted += count;

@@ -10,6 +10,7 @@ struct StepResult {
   bool usable;                   // If either is not finite, or a rank had no data, nothing was updated.
   bool stop;                     // Some rank was asked to stop.
   i64 counted;                   // How many targets the loss is the mean of. With none, nothing was updated.
+  i64 computed;                  // How many positions the blocks computed, padding included.
   i64 wire_bytes;                // What this rank sent.
   std::optional<Error> failure;  // Why a rank had no data. All ranks hold the same error.
 };
@@ -39,9 +40,6 @@ class Trainer {
   Fsdp fsdp;
 
  private:
-  Batch batch_of(i64 round) const {
-    return {memory.batches.row_range(round, 1), config.data.micro_batch, config.data.seq_len};
-  }
   i64 first_micro_batch(i64 step) const { return config.data.overfit ? 0 : (step - 1) * config.data.micro_batches(); }
   struct Score {
     double loss_sum;
@@ -50,14 +48,15 @@ class Trainer {
   std::optional<Score> score(const Loader& data, Range micro_batches, bool is_validation);
   void read_step(i64 step, const Loader& data);
   void reduce_totals();
-  const Totals& await_totals();
+  const StepTotals& await_totals();
 
   // The step whose data was read last.
   struct {
     i64 step = 0;
     const Loader* data = nullptr;
     int* batches = nullptr;
-    i64 targets = 0, ignored = 0;  // In those of this rank's micro-batches that are part of the step.
+    std::vector<BatchShape> shapes = {};  // One for each round.
+    StepTotals counts = {};               // Of those of this rank's micro-batches that are part of the step.
     std::optional<Error> failure = {};
   } read_;
 

@@ -92,6 +92,16 @@ TEST_F(Emulated, AttentionThatDoesNotRepeatItsBitsStopsTheRun) {
   succeed(2, flags + "--attention own", racing);
 }
 
+TEST_F(Emulated, PackedRowsStayOnCudnnAtAFewLengths) {
+  std::vector<std::uint32_t> long_row(200, 3 | counts);
+  long_row[0] = long_row[90] = 1 | begins;
+  put(folder / "rows.bin", packed_file({{1 | begins, 2 | counts, 4 | begins, 5 | counts}, long_row}, 199));
+  const std::string flags = "--layers 1 --heads 1 --width 8 --context 199 --vocab 9 -i rows.bin -b 1 -d 199 -x 2 -g 0 ";
+  EXPECT_TRUE(has(succeed(1, flags + "--no-shuffle -o run"), "cuDNN's attention"));
+  EXPECT_EQ(events("run", "step").at(0)["computed_tokens"], 128);
+  EXPECT_EQ(events("run", "step").at(1)["computed_tokens"], 256);
+}
+
 TEST_F(Emulated, ThePlanAsksTheCardForItsForm) {
   const auto scratch = [&](const std::string& machine) {
     const Json plan = Json::parse(succeed(1, "--plan --json --device cuda -e llama:8b -b 1 -t 65536", machine));

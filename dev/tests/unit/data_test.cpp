@@ -153,8 +153,10 @@ TEST_F(Data, EachEpochIsANewPermutation) {
 
 TEST_F(Data, UnshuffledBatchesWrapAround) {
   const Corpus corpus = Corpus::of_text("", "cabbadefgh!");
+  TrainingConfig config;
+  config.data = batch_of(2, 3);
   std::vector<int> batch(18);
-  Loader(corpus, batch_of(2, 3), 256).fill(batch.data(), 1);
+  lay_out_batch(batch.data(), Loader(corpus, config.data, 256).read(1), config);
   EXPECT_EQ(batch, (std::vector<int>{'e', 'f', 'g', 'c', 'a', 'b', 'f', 'g', 'h', 'a', 'b', 'b', 4, 5, 3, 0, 1, 2}));
 }
 
@@ -163,11 +165,9 @@ TEST_F(Data, RowsMarkTheTargetsThatCount) {
   const Corpus corpus("-i", folder / "rows.bin");
   const Loader loader(corpus, batch_of(3, 3), 70002);
   ASSERT_EQ(loader.windows(), 2);
-  std::vector<int> batch(27);
-  EXPECT_EQ(loader.fill(batch.data(), 0), 4);
-  EXPECT_EQ(loader.fill(batch.data(), 0, true), 5);
-  batch.resize(18);
-  EXPECT_EQ(batch, (std::vector<int>{70000, 2, 3, 5, 70001, 7, 70000, 2, 3, -1, 3, -1, 70001, 7, 8, -1, -1, -1}));
+  EXPECT_EQ(loader.read(0).tokens, (std::vector<int>{70000, 2, 3, 5, 70001, 7, 70000, 2, 3}));
+  EXPECT_EQ(loader.read(0).targets, (std::vector<int>{-1, 3, -1, 70001, 7, 8, -1, 3, -1}));
+  EXPECT_EQ(loader.read(0, true).targets, (std::vector<int>{-1, 3, -1, 70001, 7, 8, -1, -1, -1}));
   EXPECT_TRUE(has(error_of([&] { corpus.check(70001); }), "has token 70001 at position 5"));
 
   put(folder / "wide.bin", wide_file({1 | counts}));
@@ -175,6 +175,48 @@ TEST_F(Data, RowsMarkTheTargetsThatCount) {
   EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "*.bin"); }), "not both conversations"));
   put(folder / "rows.bin", wide_file({1, 2, 3}, 3));
   EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "rows.bin"); }), "no whole rows"));
+}
+
+TEST_F(Data, PackedRowsKeepTheirConversationsApart) {
+  // Even a first token that is marked as counting is no target.
+  put(folder / "a.bin", packed_file({{1 | begins, 2, 3 | counts, 4 | begins | counts, 5 | counts}}, 6));
+  put(folder / "b.bin", packed_file({{6 | begins, 7 | counts}}, 6));
+  const Corpus corpus("-i", folder / "*.bin");
+  corpus.check(8);
+  TrainingConfig config;
+  config.data = batch_of(2, 6);
+  config.data.has_rows = config.data.packed = true;
+  const Sequences read = Loader(corpus, config.data, 8).read(0);
+
+  // The pass ends after the last target, and only three of its rows go through the head.
+  std::vector<int> memory(Batch::most_integers(config));
+  const BatchShape shape = lay_out_batch(memory.data(), read, config);
+  const Batch batch({memory.data(), Type::int32}, shape);
+  const auto values = [](const Tensor& array) { return std::vector(array.as<int>(), array.as<int>() + array.size()); };
+  EXPECT_EQ(values(batch.tokens), (std::vector{1, 2, 3, 4, 6, 0, 0, 0}));
+  EXPECT_EQ(values(batch.positions), (std::vector{0, 1, 2, 0, 0, 0, 0, 0}));
+  EXPECT_EQ(values(batch.head_rows), (std::vector{1, 3, 4}));
+  EXPECT_EQ(values(batch.targets), (std::vector{3, 5, 7}));
+  EXPECT_EQ(values(batch.head_places), (std::vector{3, 0, 3, 1, 2, 3, 3, 3}));
+
+  config.device.kind = DeviceKind::cuda;
+  EXPECT_EQ(gpu_pass_lengths(config), std::vector<i64>{128});
+  config.data.seq_len = 1100;
+  EXPECT_EQ(gpu_pass_lengths(config), (std::vector<i64>{128, 256, 384, 512, 768, 1024, 1152}));
+}
+
+TEST_F(Data, DamagedPackedRowsAreRefused) {
+  const auto refusal = [&](const std::string& bytes) {
+    put(folder / "rows.bin", bytes);
+    return error_of([&] { Corpus("-i", folder / "rows.bin").check(9); });
+  };
+  const std::string good = packed_file({{1 | begins, 2 | counts}, {3 | begins, 4, 5 | counts}}, 2);
+  EXPECT_EQ(refusal(good), "(no error)");
+  EXPECT_TRUE(has(refusal(good.substr(0, good.size() - 4)), "cut short"));
+  EXPECT_TRUE(has(refusal(good.substr(0, good.size() - 4) + "\xff\xff\xff\xff"), "row 1 is not where"));
+  EXPECT_TRUE(has(refusal(packed_file({{1 | begins, 2, 3, 4 | counts}}, 2)), "row 0 is not where"));
+  EXPECT_TRUE(has(refusal(packed_file({{1, 2 | counts}}, 2)), "row 0 is not where"));
+  EXPECT_TRUE(has(refusal(packed_file({{9 | begins, 2 | counts}}, 2)), "has token 9"));
 }
 
 TEST_F(Data, MoreShardsThanCanStayOpen) {
