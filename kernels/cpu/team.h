@@ -4,8 +4,8 @@
 // number of threads changes who computes a value, but never its bits.
 //
 // No task belongs to a thread. The caller starts on the tasks at once, and each helper takes some when it gets a core.
-// This matters when other programs are running: a usual parallel loop cannot end until every one of its threads has been
-// scheduled, but here a helper that never arrives is not missed.
+// This matters when other programs are running: a usual parallel loop cannot end until every one of its threads has
+// been scheduled, but here a helper that never arrives is not missed.
 #pragma once
 
 #include <atomic>

@@ -106,7 +106,7 @@ bool DivergenceWatch::gives_up() {
 std::string DivergenceWatch::evidence() const {
   if (history_.skipped_steps >= most_skipped_steps) return "three steps in a row were not finite";
   if (history_.best == LossHistory::none) return "its loss is not finite";
-  const std::string symptom = cat("its loss is above ", fixed(bar_for_weights(), 2), " or not finite");
+  std::string symptom = cat("its loss is above ", fixed(bar_for_weights(), 2), " or not finite");
   if (history_.last_good_step == 0) return symptom;
   return cat(symptom, ", after it had been down to ", fixed(history_.best, 2));
 }

@@ -43,7 +43,7 @@ TEST_F(BadInput, FlagsAndFiles) {
       {"--kv-heads 2", "for the Llama family"},
       {"-e llama:tiny --kv-heads 3", "Use --kv-heads 1"},
       {"-e llama:tiny --width 132", "even number"},
-      {"-e gpt3:c5140", "--model gpt3:c5120"},
+      {"-e gpt3:c5140", "Use --width 5120"},
       {"--resume-from other", "is no checkpoint"},
       {"-i bare.bin", "--format uint16"},
       {"-i records.JSONL", "run: data/prepare.py records.JSONL"},

@@ -52,6 +52,7 @@ TEST_F(Hosts, EveryStageHasTheBitsOfOneRank) {
 TEST_F(Hosts, OtherModelFilesAreRefused) {
   succeed(1, small + "-x 1 -o one --export model");
   succeed(1, small + "-x 1 -o other --export other_model --seed 1");
+  put(folder / "other_model/config.json", get(folder / "model/config.json"));  // It has the weights' checksum.
   on_host_2("mount --bind other_model model; mount --bind other one");
   expect_refusal(small + "-e model -x 1", "model.safetensors differs");
   expect_refusal(small + "-e one -x 1", "manifest.json differs");

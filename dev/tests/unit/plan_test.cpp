@@ -169,7 +169,8 @@ TEST(Plan, TheAdviceKeepsToTheUsersCards) {
   Settings settings = sized(named_model("llama:8b").value(), 4);
   settings.data.seq_len = 8192;
   const std::string advice = diagnose(settings, 2, {80'000'000'000 - library_allowance(2), "here"});
-  EXPECT_TRUE(has(advice, "same ranks, it fits with --recompute block --micro-batch 2 --precision bf16-lean.")) << advice;
+  EXPECT_TRUE(has(advice, "same ranks, it fits with --recompute block --micro-batch 2 --precision bf16-lean."))
+      << advice;
 }
 
 TEST(Plan, EachPieceOfAdviceFits) {
