@@ -72,7 +72,7 @@ $(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/config.mk
 
 $(BACKEND): EXTRA = $(CUDA_FLAGS)
 # These run once, and their libraries' templates are most of the build's time.
-$(call objects,train_gpt.cu $(filter src/cli/% src/config/%,$(CORE_SOURCES))): EXTRA = -O0
+$(call objects,train_gpt.cu $(filter src/run/% src/report/% src/start/% src/cli/% src/config/%,$(CORE_SOURCES))): EXTRA = -O0
 $(call objects,$(filter src/store/%,$(CORE_SOURCES))): EXTRA = -O1
 $(call objects,src/store/hugging_face_config.cpp): EXTRA = -O0
 $(call objects,src/data/vocabulary.cpp src/base/json.cpp): EXTRA = -O1

@@ -44,7 +44,9 @@ double worst_tensor(const reference::Weights& actual, const reference::Weights& 
   return worst;
 }
 
-const char* family_of(const Settings& settings) { return settings.model.is_llama() ? "Llama " : "GPT-2 "; }
+const char* family_of(const Settings& settings) {
+  return settings.model.family == FamilyKind::llama ? "Llama " : "GPT-2 ";
+}
 
 struct Truth {
   double loss;
@@ -158,7 +160,7 @@ void check_cudnn_against_float64(Report& report, Backend& backend, const Setting
     settings.model.layers = 1;
     settings.model.heads = 2;
     settings.model.width = 16;
-    settings.model.head_size = settings.model.is_llama() ? 8 : unset;
+    settings.model.head_size = settings.model.family == FamilyKind::llama ? 8 : unset;
     settings.sharding.precision = Precision::bf16;
     if (check_cudnn_runs(report, backend, settings, cat(family_of(settings), "cuDNN at T ", settings.data.seq_len)))
       check_model(report, backend, settings, true);

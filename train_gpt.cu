@@ -1,7 +1,7 @@
 // train_gpt trains transformers with FSDP, to the same bits in every stage and on any number of ranks.
 //
-// Start reading here. mpirun starts N copies of this program, the ranks, and each runs it from the top. `run` builds
-// a rank's parts, and `train` is the loop. From there, one training step goes down through
+// Start reading here. mpirun starts N copies of this program, the ranks, and each runs it from the top. `train` is the
+// loop, and `run` builds the parts that it needs. From the loop, one training step goes down through
 //
 //   src/train/trainer.cpp   the step: rounds of micro-batches, then the gradient's norm, then the update
 //   src/model/model.cpp     forward and backward over the blocks, borrowing each block's weights just in time
@@ -11,61 +11,23 @@
 //
 // docs/how-it-works.md follows the same path.
 #include "src/base/signals.h"
-#include "src/cli/run_folder.h"
-#include "src/cli/saver.h"
 #include "src/comm/job.h"
-#include "src/train/sampler.h"
+#include "src/report/plan_report.h"
+#include "src/run/between_steps.h"
+#include "src/start/defaults.h"
+#include "src/start/run_folder.h"
 
 namespace {
 
-bool is_due(const Settings& settings, i64 step, i64 every) {
-  return step == settings.optimizer.steps || (every > 0 && step % every == 0);
-}
-
-// Returns false if a request to stop has cut the validation short. The resume then makes up for it.
-bool validate_if_due(Trainer& trainer, const Settings& settings, const Data& data, Log& log, Saver& saver, i64 step) {
-  if (data.val_batches == 0 || !is_due(settings, step, settings.output.val_every)) return true;
-  try {
-    const auto loss = trainer.validate(Loader(data.val, settings.data, settings.model.vocab), data.val_batches);
-    if (loss) log.validation(step, *loss);
-    return loss.has_value();
-  } catch (const Error& error) {
-    saver.save_and_throw(step, error);
-  }
-}
-
-// Samples and saves, each if it is due. Returns false if the job ends here.
-bool sample_and_save(Trainer& trainer, const Settings& settings, const Data& data, Log& log, Saver& saver, i64 step,
-                     bool stop) {
-  stop = stop || step >= settings.last_step();
-  if (stop) saver.try_last_save(step);  // A sample can take long, so the last save does not wait for it.
-  if (settings.sampling.generate > 0 && is_due(settings, step, step > 0 ? settings.sampling.every : 0)) {
-    const std::vector<int> tokens = sample(trainer, settings.sampling, data.vocabulary->start());
-    if (!tokens.empty()) log.sample(step, tokens, data.vocabulary->decode(tokens));
-    stop = stop || std::ssize(tokens) < settings.sampling.generate;  // A signal has cut it short.
-  }
-  if (!stop && step > 0) saver.save_if_due(step);
-  return !stop;
-}
-
-// Trains on from the origin, and returns the number of steps that are then complete.
-i64 train(Trainer& trainer, const Settings& settings, const Origin& origin, const Data& data, const Loader& loader,
-          DivergenceWatch& watch, Log& log, Saver& saver) {
-  i64 step = origin.step();
-  bool goes_on = log.start_is_validated || validate_if_due(trainer, settings, data, log, saver, step);
-  if (goes_on && !origin.resumed) goes_on = sample_and_save(trainer, settings, data, log, saver, step, false);
-
-  // All ranks have the same results, so they all take the same way out of this loop.
-  while (goes_on && step < settings.last_step() && !watch.gives_up()) {
-    log.begin_step(step + 1);
-    const StepResult result = trainer.step(step + 1, loader);
-    log.end_step(step + 1, result);
-    if (result.failure) saver.save_and_throw(step, *result.failure);
+// `step` is the number of steps that are complete: at the start, and in the result.
+i64 train(Trainer& trainer, const Loader& loader, Log& log, BetweenSteps& between, i64 step) {
+  bool goes_on = between.before_first_step();
+  while (goes_on) {
     ++step;
-
-    watch.observe(step, result);
-    goes_on = validate_if_due(trainer, settings, data, log, saver, step) &&
-              sample_and_save(trainer, settings, data, log, saver, step, result.stop);
+    log.begin_step(step);
+    const StepResult result = trainer.step(step, loader);
+    log.end_step(step, result);
+    goes_on = between.after_step(step, result);  // This validates, samples and saves, each if it is due.
   }
   return step;
 }
@@ -79,7 +41,9 @@ void run(Job& job, const CommandLine& line) {
   RunFolder folder(world, line, settings);                          // Locks --out.
   const Origin origin(world, line, settings, notices);              // A size, a pretrained model or a checkpoint.
   const Placement placement = place_ranks(world, settings.device);  // A GPU for each rank, or a share of the cores.
-  const Data data(world, origin, settings, notices);
+  Data data(world, origin, settings, notices);
+  complete_settings(world, origin, data, settings, notices);
+  data.check(world, origin, settings, notices);
 
   // The device, and the connection to the other ranks' devices.
   Backend backend(world, settings, placement);
@@ -94,16 +58,14 @@ void run(Job& job, const CommandLine& line) {
   Trainer trainer(backend.device(), backend.comm(), settings);
   try {
     origin.load(trainer.fsdp, placement.threads);
-    Log log(trainer, backend, settings, origin);
     const Loader loader = data.training_order(settings);
-    DivergenceWatch watch(trainer, loader, first_loss_history(origin, data, settings), origin.step(),
-                          origin.standing.health);
-    Saver saver(trainer.fsdp, settings, origin, data, watch, log);
-    log.start(backend, placement, data, notices);
+    Log log(trainer, backend, placement, settings, origin);
+    BetweenSteps between(trainer, settings, origin, data, loader, log);
+    log.start(backend, origin, data, notices);
 
     job.error_status = 1;
-    const i64 last_step = train(trainer, settings, origin, data, loader, watch, log, saver);
-    saver.finish(last_step, exporter, line);
+    const i64 last_step = train(trainer, loader, log, between, origin.step());
+    between.finish(last_step, exporter, line);
   } catch (const std::exception& error) {
     // This cannot wait for main. Freeing the trainer's GPU memory would wait for collectives that can no longer finish.
     job.abort_if_alone(error);
@@ -123,7 +85,12 @@ int main(int argc, char** argv) {
   const CommandLine line(argc, argv);
   Job job(line.settings.timeout, line.trains());
   try {
-    if (line.accept(job.world)) line.settings.plan ? print_plan(job.world, line) : run(job, line);
+    if (!line.accept(job.world)) return job.succeed();
+    if (line.settings.plan) {
+      print_plan(job.world, line);
+    } else {
+      run(job, line);
+    }
     return job.succeed();
   } catch (const std::exception& error) {
     return job.fail(error);

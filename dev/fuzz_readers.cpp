@@ -83,7 +83,7 @@ struct Bench {
     std::vector<std::pair<std::string, Shape>> tensors;
     const Layout layout = make_layout({1, 1, 2, 3, 5}, 1);
     for (const Piece& whole : layout.pieces())
-      tensors.emplace_back(whole.parameter->name, stored_as({}, *whole.parameter)[0].shape);
+      tensors.emplace_back(whole.parameter->name, stored_tensors(*whole.parameter)[0].shape);
     SafetensorsWriter(folder / "model.safetensors", tensors).append(std::vector<float>(layout.parameter_count));
 
     for (Target& target : targets) {

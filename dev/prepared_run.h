@@ -1,9 +1,17 @@
 // For the programs in dev/ that take train_gpt's flags and look inside real steps: a rank that is ready to train.
 #pragma once
 
-#include "src/cli/setup.h"
 #include "src/comm/job.h"
+#include "src/start/defaults.h"
+#include "src/train/backend.h"
 #include "src/train/trainer.h"
+
+inline Data checked_data(Group& world, const Origin& origin, Settings& settings, Notices& notices) {
+  Data data(world, origin, settings, notices);
+  complete_settings(world, origin, data, settings, notices);
+  data.check(world, origin, settings, notices);
+  return data;
+}
 
 // The kernels are settled before the trainer takes its memory.
 inline Backend& settled(Backend& backend, const Settings& settings) {
@@ -16,7 +24,7 @@ struct PreparedRun {
       : settings(line.settings),
         origin(world, line, settings, notices),
         placement(place_ranks(world, settings.device)),
-        data(world, origin, settings, notices),
+        data(checked_data(world, origin, settings, notices)),
         backend(world, settings, placement),
         trainer(settled(backend, settings).device(), backend.comm(), settings),
         loader(data.train, settings.data, settings.model.vocab, settings.seed) {

@@ -24,6 +24,7 @@ struct Error : std::runtime_error {
   // True once every rank is throwing this same error (see Group::agree), so that one rank can print it
   // and all can leave in good order. Otherwise the others know nothing, and the job must be aborted.
   bool agreed = false;
+  bool is_damage = false;  // The cause is a checkpoint that is proven not to be whole.
 };
 
 // For an error that every rank is known to reach by itself, from data that they all share.

@@ -37,7 +37,7 @@ inline Values llama_logits(const Weights& weights, const ModelConfig& model, i64
 // The mean over whole sequences of length T.
 inline double loss(const Weights& weights, const ModelConfig& shape, i64 T, const std::vector<int>& tokens,
                    const std::vector<int>& targets) {
-  if (shape.is_llama())
+  if (shape.family == FamilyKind::llama)
     return cross_entropy(llama_logits(weights, shape, T, tokens), targets, shape.vocab) / std::ssize(tokens);
   const i64 C = shape.width;
   const auto norm = [&](const Values& x, const std::string& name) {

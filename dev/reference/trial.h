@@ -3,7 +3,8 @@
 
 #include "dev/reference/model.h"
 #include "kernels/floats.h"
-#include "src/cli/setup.h"
+#include "src/start/defaults.h"
+#include "src/train/backend.h"
 #include "src/train/sampler.h"
 
 // Sizes that nothing divides. Five micro-batches a step, and a limit that the norm exceeds.
@@ -57,7 +58,7 @@ inline Corpus made_up_corpus(i64 vocab) {
 // Weights large enough, biases and norms included, that every term of the model matters. They are exact in bf16.
 inline Source lively_weights(i64 width) {
   return [=](const Piece& piece, std::span<float> values) {
-    const float deviation = piece.parameter->decayed ? 0.6F / std::sqrt(static_cast<float>(width)) : 0.2F;
+    const float deviation = piece.parameter->is_matrix ? 0.6F / std::sqrt(static_cast<float>(width)) : 0.2F;
     for (i64 i = 0; i < piece.count; ++i) {
       values[i] = widen(narrow<bf16>(piece.parameter->init.mean +
                                      deviation * Random{1}.at(piece.parameter->id).at(piece.first + i).normal()));

@@ -20,7 +20,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"mlp-width", "", shape, whole(s.model.mlp_width, 1, largest_model.mlp_width), "For a Llama size: inside the MLP"},
     {"width", "", shape, whole(s.model.width, 1, largest_model.width), "Any width that the heads divide"},
     {"context", "", shape, whole(s.model.context, 1, largest_model.context), "Positions that the model has"},
-    {"vocab", "", shape, whole(s.model.vocab, 1, largest_model.vocab), "For tiny: 256 on text, 50257 on token files"},
+    {"vocab", "", shape, whole(s.model.vocab, 1, largest_model.vocab), "For tiny: 256 on text, and the tokenizer's size on token files"},
     {"seed", "", training, whole(s.seed, 0, INT64_MAX), "Of the initial weights, the data order and samples (42)"},
   });
   add("Data", {
@@ -110,16 +110,24 @@ static std::string key_of(const Flag& flag) {
 
 Json to_json(Settings settings, bool with_launch) {
   const ModelConfig& model = settings.model;
-  Json json = {{"tokenizer", settings.tokenizer}, {"family", model.is_llama() ? "llama" : "gpt2"}};
+  Json json = {{"tokenizer", settings.tokenizer}, {"family", model.facts().name}};
   if (!settings.chat_folder.empty()) json["chat_folder"] = settings.chat_folder;
   json["holds_out"] = settings.holds_out;
   if (settings.sequence_shift != 0) json["sequence_shift"] = settings.sequence_shift;
   // A model has more to it than the flags say, and config.json is already a way to write all of that down.
-  if (!with_launch && (model.is_llama() || !model.source.empty())) json["config"] = write_config(model);
+  if (!with_launch && (!model.facts().flags_describe_it || !model.source.empty())) json["config"] = write_config(model);
   for (const Flag& flag : flags_of(settings)) {
     if (with_launch || flag.role != Role::launch) json[key_of(flag)] = flag.value();
   }
   return with_exact_bytes(json);
+}
+
+Json roles_as_json() {
+  constexpr const char* names[] = {"shape", "training", "output", "launch"};
+  Settings settings;
+  Json roles;
+  for (const Flag& flag : flags_of(settings)) roles[key_of(flag)] = names[static_cast<int>(flag.role)];
+  return roles;
 }
 
 Arguments arguments_in(const Json& saved) {

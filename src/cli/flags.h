@@ -6,14 +6,11 @@
 
 constexpr const char* train_gpt_version = "0.1.0";
 
-// How a file that --trace wrote begins.
-constexpr const char* trace_start = "{\"traceEvents\":[";
-
-// All that a run is told. Only src/cli sees the whole of it.
+// All that a run is told. The folders below src/cli see only parts of it.
 struct Settings : TrainingConfig {
   std::string model_name = "tiny";
-  std::string
-      tokenizer;  // This is no flag. It is "bytes", a folder that holds a vocabulary, or empty if none is known.
+  // This is no flag. It is "bytes", a folder that holds a vocabulary, or empty if none is known.
+  std::string tokenizer;
   std::string chat_folder;  // Nor is this. It is where data/prepare.py left the conversations' template.
   // Nor are these two. They say whether the last tenth of a text is kept from training, which is fixed when a run
   // starts, and what the loader adds to the number of each sequence.
@@ -65,6 +62,8 @@ void apply_arguments(const Arguments& arguments, Settings& settings);
 
 // Settings as JSON, keyed by the flags' names with _ for -. Checkpoints leave out the flags of Role::launch.
 Json to_json(Settings settings, bool with_launch = true);
+// Each flag's role, under the same keys.
+Json roles_as_json();
 
 // The other way. Every value passes the same checks as on the command line. One that is absent keeps its default, so
 // that a later version can add flags. `file` is for messages.

@@ -13,6 +13,38 @@ constexpr i64 unset = -2;
 
 enum class FamilyKind { gpt2, llama };
 
+// What start-up must know of a family. All that it computes is in its file under src/model.
+struct FamilyFacts {
+  const char* name;              // In checkpoints and metrics.
+  i64 longest_default_sequence;  // Llama's contexts reach 131,072, which nobody wants by default.
+  i64 least_bpe_vocab;           // A model with a smaller vocabulary, and no tokenizer, is taken to read bytes.
+  bool has_usual_tokenizer;      // data/prepare.py uses it unless it is told another.
+  bool flags_describe_it;        // Otherwise a checkpoint stores its config.json too.
+  bool has_inner_sizes;          // --kv-heads and --mlp-width apply.
+  bool has_rotary_positions;
+  bool may_be_untied;
+};
+
+// In the order of FamilyKind.
+constexpr FamilyFacts families[] = {
+    {.name = "gpt2",
+     .longest_default_sequence = INT64_MAX,
+     .least_bpe_vocab = 50257,
+     .has_usual_tokenizer = true,
+     .flags_describe_it = true,
+     .has_inner_sizes = false,
+     .has_rotary_positions = false,
+     .may_be_untied = false},
+    {.name = "llama",
+     .longest_default_sequence = 2048,
+     .least_bpe_vocab = 257,
+     .has_usual_tokenizer = false,
+     .flags_describe_it = false,
+     .has_inner_sizes = true,
+     .has_rotary_positions = true,
+     .may_be_untied = true},
+};
+
 // How fast rotary positions turn. src/model/llama.cpp has the formulas.
 struct RopeConfig {
   double theta = 1e4;
@@ -32,12 +64,12 @@ struct ModelConfig {
   double norm_epsilon = 1e-5;
   i64 head_size = unset;  // If it is unset, the heads share out the width.
   bool qkv_bias = false, mix_bias = false, mlp_bias = false, head_norms = false;
-  i64 window =
-      INT64_MAX;  // The model's attention looks back only this far. Ours sees all, so sequences must be no longer.
+  // The model's attention looks back only this far. Ours sees all, so sequences must be no longer.
+  i64 window = INT64_MAX;
 
   std::string source = {};  // A pretrained model's config.json, whose other keys an export passes on.
 
-  bool is_llama() const { return family == FamilyKind::llama; }
+  const FamilyFacts& facts() const { return families[static_cast<int>(family)]; }
   // The token table gets extra rows, so that the head's matrix products have sizes that a GPU likes.
   i64 padded_vocab() const { return round_up(vocab, 128); }
   AttentionShape attention_shape(i64 B, i64 T, bool packed = false) const {
@@ -45,7 +77,7 @@ struct ModelConfig {
             .T = T,
             .H = heads,
             .D = head_size == unset ? width / heads : head_size,
-            .K = is_llama() ? kv_heads : heads,
+            .K = kv_heads == unset ? heads : kv_heads,
             .packed = packed};
   }
 };

@@ -50,7 +50,7 @@ std::string nearest_multiples(i64 value, i64 of) {
 void check_model(const ModelConfig& model, const std::string& where) {
   for (const auto size : {&ModelConfig::layers, &ModelConfig::heads, &ModelConfig::width, &ModelConfig::context,
                           &ModelConfig::vocab, &ModelConfig::kv_heads, &ModelConfig::mlp_width}) {
-    if (!model.is_llama() && (size == &ModelConfig::kv_heads || size == &ModelConfig::mlp_width)) {
+    if (!model.facts().has_inner_sizes && (size == &ModelConfig::kv_heads || size == &ModelConfig::mlp_width)) {
       if (model.*size == unset) continue;
       throw Error(where,
                   "--kv-heads and --mlp-width are for the Llama family, as in --model llama:tiny. Leave them out.");
@@ -62,11 +62,11 @@ void check_model(const ModelConfig& model, const std::string& where) {
     throw Error(where, "--width ", model.width, " is not a multiple of --heads ", model.heads, ". Use --width ",
                 nearest_multiples(model.width, model.heads), ".");
   }
-  if (!model.is_llama()) return;
-  if (model.heads % model.kv_heads != 0) {
+  if (model.kv_heads != unset && model.heads % model.kv_heads != 0) {
     throw Error(where, "--heads ", model.heads, " is not a multiple of --kv-heads ", model.kv_heads,
                 " (num_key_value_heads). Use --kv-heads ", std::gcd(model.heads, model.kv_heads), ".");
   }
+  if (!model.facts().has_rotary_positions) return;
   if (const i64 D = model.attention_shape(1, 1).D; D % 2 != 0 || D * model.heads > largest_model.width) {
     throw Error(where, "a head has ", D, " elements (head_dim), and rotary positions need an even number, of at most ",
                 largest_model.width / model.heads, ". Use --width ", nearest_multiples(model.width, 2 * model.heads),

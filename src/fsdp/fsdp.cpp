@@ -188,7 +188,11 @@ void Fsdp::reduce_natively(i64 unit, const Tensor& gradient) {
     add(gradient, my_sum, true, round_.first + comm.rank(), 0);  // It travels in the buffer's type.
   }
 
-  config.slices_optimizer() ? comm.reduce_scatter(gradient) : comm.all_reduce(gradient);
+  if (config.slices_optimizer()) {
+    comm.reduce_scatter(gradient);
+  } else {
+    comm.all_reduce(gradient);
+  }
   const Range mine = updated(unit);
   add(state(unit, mine).gradients, gradient.slice(mine.begin, mine.size()), once || round_.first == 0, round_.first,
       mine.begin);

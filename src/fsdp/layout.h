@@ -20,6 +20,15 @@ struct Init {
   float mean, deviation;
 };
 
+// How a model's files hold a parameter, where that differs from how we do.
+struct StoredForm {
+  const char* prefix = "";  // It goes before the name.
+  bool transposed = false;
+  // A fused parameter is stored as several tensors. In the name of each, `fused` gives way to the part's word.
+  const char* fused = "";
+  std::vector<std::pair<const char*, i64>> parts = {};  // Each has that many of the rows, or of a vector's elements.
+};
+
 struct Parameter {
   std::string name;
   i64 rows, cols;  // A vector, such as a bias, has one row.
@@ -27,6 +36,8 @@ struct Parameter {
   bool decayed = false;      // Does weight decay apply?
   i64 padded_rows = rows;    // The matrix may be stored with extra rows of zeros.
   bool overwritten = false;  // The backward pass writes its gradient, where for other parameters it adds to it.
+  bool is_matrix = false;
+  StoredForm stored = {};
 
   // Layout fills these in. Neither depends on the number of ranks.
   i64 offset = 0;  // Where it starts in its unit.

@@ -23,16 +23,34 @@ constexpr Init zeros{0, 0}, ones{1, 0}, normal{0, 0.02F};
 
 // The weight of a Linear. Its backward pass overwrites the gradient, which saves zeroing that and reading it back.
 inline Parameter matrix(std::string name, i64 outputs, i64 inputs, Init init = normal) {
-  return {.name = std::move(name), .rows = outputs, .cols = inputs, .init = init, .decayed = true, .overwritten = true};
+  return {.name = std::move(name),
+          .rows = outputs,
+          .cols = inputs,
+          .init = init,
+          .decayed = true,
+          .overwritten = true,
+          .is_matrix = true};
 }
 
 // A table of embeddings. If it is the head too, then it is also the weight of a Linear.
 inline Parameter table(std::string name, i64 rows, i64 padded_rows, i64 C, bool is_head) {
-  return {std::move(name), rows, C, normal, true, padded_rows, is_head};
+  return {.name = std::move(name),
+          .rows = rows,
+          .cols = C,
+          .init = normal,
+          .decayed = true,
+          .padded_rows = padded_rows,
+          .overwritten = is_head,
+          .is_matrix = true};
 }
 
 // A bias or a norm's weight. These get no weight decay.
 inline Parameter vector(std::string name, i64 size, Init init) { return {std::move(name), 1, size, init}; }
+
+inline Parameter stored_as(const StoredForm& form, Parameter parameter) {
+  parameter.stored = form;
+  return parameter;
+}
 
 // The parameters outside the blocks: the embeddings and the final norm. A family may leave out the position table
 // and the bias. The token table is also the output head, unless the model is untied.
@@ -79,6 +97,7 @@ class Family {
   virtual Root root(const Tensors& tensor) const = 0;
   virtual void describe_block(const Tensors& tensor) const = 0;
   virtual const char* block_prefix() const = 0;
+  virtual const char* stored_prefix() const { return ""; }  // Files have this before every name.
 
   // For tables that never change and are no parameters. They are taken once, for sequences of up to T tokens.
   virtual void take_constants(Arena&, i64 /* T */) {}
@@ -95,7 +114,8 @@ class Family {
 std::unique_ptr<Family> make_gpt2(const ModelConfig& config);
 std::unique_ptr<Family> make_llama(const ModelConfig& config);
 inline std::unique_ptr<Family> make_family(const ModelConfig& config) {
-  return config.is_llama() ? make_llama(config) : make_gpt2(config);
+  constexpr decltype(&make_gpt2) makers[] = {make_gpt2, make_llama};  // In the order of FamilyKind.
+  return makers[static_cast<int>(config.family)](config);
 }
 
 // Unit 0 is the root, and the blocks follow it. An untied head is one more unit, after the last block.
@@ -106,8 +126,10 @@ inline Layout make_layout(const ModelConfig& config, i64 ranks) {
   const std::unique_ptr<Family> family = make_family(config);
   std::vector<Unit> units(block_unit(config.layers));
   const auto collect = [&](i64 unit, const std::string& prefix) -> Tensors {
-    return [&units, unit, prefix](const Parameter& parameter) {
-      units[unit].parameters.emplace_back(parameter).name.insert(0, prefix);
+    return [&units, &family, unit, prefix](Parameter parameter) {
+      parameter.name = prefix + parameter.name;
+      parameter.stored.prefix = family->stored_prefix();
+      units[unit].parameters.push_back(parameter);
       return Tensor{};
     };
   };

@@ -43,23 +43,25 @@ class Gpt2 final : public Family {
     // With L layers, 2 L branches add into the residual stream. Starting them smaller keeps the stream's variance
     // the same at any depth.
     const Init branch{0, normal.deviation / std::sqrt(2.F * static_cast<float>(config_.layers))};
+    const StoredForm transposed{.transposed = true};  // GPT-2's files have these matrices as (inputs, outputs).
     return {
         .ln1_weight = tensor(vector("ln_1.weight", C, ones)),
         .ln1_bias = tensor(vector("ln_1.bias", C, zeros)),
-        .qkv_weight = tensor(matrix("attn.c_attn.weight", 3 * C, C)),
+        .qkv_weight = tensor(stored_as(transposed, matrix("attn.c_attn.weight", 3 * C, C))),
         .qkv_bias = tensor(vector("attn.c_attn.bias", 3 * C, zeros)),
-        .mix_weight = tensor(matrix("attn.c_proj.weight", C, C, branch)),
+        .mix_weight = tensor(stored_as(transposed, matrix("attn.c_proj.weight", C, C, branch))),
         .mix_bias = tensor(vector("attn.c_proj.bias", C, zeros)),
         .ln2_weight = tensor(vector("ln_2.weight", C, ones)),
         .ln2_bias = tensor(vector("ln_2.bias", C, zeros)),
-        .up_weight = tensor(matrix("mlp.c_fc.weight", 4 * C, C)),
+        .up_weight = tensor(stored_as(transposed, matrix("mlp.c_fc.weight", 4 * C, C))),
         .up_bias = tensor(vector("mlp.c_fc.bias", 4 * C, zeros)),
-        .down_weight = tensor(matrix("mlp.c_proj.weight", C, 4 * C, branch)),
+        .down_weight = tensor(stored_as(transposed, matrix("mlp.c_proj.weight", C, 4 * C, branch))),
         .down_bias = tensor(vector("mlp.c_proj.bias", C, zeros)),
     };
   }
   void describe_block(const Tensors& tensor) const override { block(tensor); }
   const char* block_prefix() const override { return "h."; }
+  const char* stored_prefix() const override { return "transformer."; }
 
   // ---- Activations ----
 

@@ -68,17 +68,20 @@ class Llama final : public Family {
     const auto only_if = [&](bool present, const Parameter& parameter) {
       return present ? tensor(parameter) : Tensor{};
     };
+    const StoredForm qkv{.fused = "qkv", .parts = {{"q", shape_.H * D}, {"k", shape_.K * D}, {"v", shape_.K * D}}};
+    const StoredForm gate_up{.fused = "gate_up", .parts = {{"gate", F}, {"up", F}}};
     return {
         .norm1_weight = tensor(vector("input_layernorm.weight", C, ones)),
-        .qkv_weight = tensor(matrix("self_attn.qkv_proj.weight", shape_.qkv_width(), C)),
-        .qkv_bias = only_if(config_.qkv_bias, vector("self_attn.qkv_proj.bias", shape_.qkv_width(), zeros)),
+        .qkv_weight = tensor(stored_as(qkv, matrix("self_attn.qkv_proj.weight", shape_.qkv_width(), C))),
+        .qkv_bias =
+            only_if(config_.qkv_bias, stored_as(qkv, vector("self_attn.qkv_proj.bias", shape_.qkv_width(), zeros))),
         .q_norm_weight = only_if(config_.head_norms, vector("self_attn.q_norm.weight", D, ones)),
         .k_norm_weight = only_if(config_.head_norms, vector("self_attn.k_norm.weight", D, ones)),
         .mix_weight = tensor(matrix("self_attn.o_proj.weight", C, shape_.H * D)),
         .mix_bias = only_if(config_.mix_bias, vector("self_attn.o_proj.bias", C, zeros)),
         .norm2_weight = tensor(vector("post_attention_layernorm.weight", C, ones)),
-        .up_weight = tensor(matrix("mlp.gate_up_proj.weight", 2 * F, C)),
-        .up_bias = only_if(config_.mlp_bias, vector("mlp.gate_up_proj.bias", 2 * F, zeros)),
+        .up_weight = tensor(stored_as(gate_up, matrix("mlp.gate_up_proj.weight", 2 * F, C))),
+        .up_bias = only_if(config_.mlp_bias, stored_as(gate_up, vector("mlp.gate_up_proj.bias", 2 * F, zeros))),
         .down_weight = tensor(matrix("mlp.down_proj.weight", C, F)),
         .down_bias = only_if(config_.mlp_bias, vector("mlp.down_proj.bias", C, zeros)),
     };

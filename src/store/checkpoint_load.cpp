@@ -94,8 +94,11 @@ std::vector<i64> list_checkpoints(const fs::path& run) {
 
 Checkpoint open_checkpoint(Group& group, const fs::path& folder) {
   Checkpoint checkpoint{folder, {}};
-  if (const std::string damage = verify(group, checkpoint); !damage.empty()) throw agreed(Error(damage));
-  return checkpoint;
+  const std::string damage = verify(group, checkpoint);
+  if (damage.empty()) return checkpoint;
+  Error error(damage);
+  error.is_damage = true;
+  throw agreed(error);
 }
 
 std::optional<Checkpoint> find_checkpoint(Group& group, const fs::path& run, std::vector<fs::path>& damaged,

@@ -25,9 +25,7 @@ struct Stored {
   bool transposed = false;
 };
 
-// Our names are theirs, with two differences. GPT-2 stores a block's matrices transposed, as (inputs, outputs).
-// Llama stores q, k and v as three matrices, and gate and up as two.
-std::vector<Stored> stored_as(const ModelConfig& model, const Parameter& parameter);
+std::vector<Stored> stored_tensors(const Parameter& parameter);
 
 // Writes the wanted elements of the transpose of `from`.
 inline void transpose(float* to, const float* from, i64 from_rows, i64 from_cols, Range wanted) {
@@ -63,7 +61,7 @@ class Pretrained {
 Json exported_config(const ModelConfig& model, Type type, std::optional<int> separator, const TokenizerFiles& files);
 
 // This is collective. The leader receives one unit at a time, and writes it to `file`. Returns the file's checksum.
-std::string export_weights(const Fsdp& fsdp, const ModelConfig& model, Type type, const fs::path& file);
+std::string export_weights(const Fsdp& fsdp, Type type, const fs::path& file);
 
 // Does the folder hold just these weights, exactly or rounded to bf16?
 bool is_export_of(const fs::path& folder, const Source& weights);

@@ -132,7 +132,7 @@ Json write_config(const ModelConfig& model) {
   for (const char* stale : {"transformers_weights", "auto_map"}) json.erase(stale);
   json.update({{"vocab_size", model.vocab}, {"tie_word_embeddings", model.tied}});
 
-  if (!model.is_llama()) {
+  if (model.family == FamilyKind::gpt2) {
     // We train without dropout, and transformers would otherwise assume 0.1.
     json.update({{"model_type", "gpt2"},
                  {"architectures", {"GPT2LMHeadModel"}},

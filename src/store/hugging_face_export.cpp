@@ -15,13 +15,13 @@ Json exported_config(const ModelConfig& model, Type type, std::optional<int> sep
   return json;
 }
 
-std::string export_weights(const Fsdp& fsdp, const ModelConfig& model, Type type, const fs::path& file) {
+std::string export_weights(const Fsdp& fsdp, Type type, const fs::path& file) {
   Group& group = fsdp.comm.host();
   std::optional<SafetensorsWriter> writer;
   group.on_leader([&] {
     std::vector<std::pair<std::string, Shape>> tensors;
     for (const Piece& whole : fsdp.layout.pieces()) {
-      for (const Stored& stored : stored_as(model, *whole.parameter)) tensors.emplace_back(stored.name, stored.shape);
+      for (const Stored& stored : stored_tensors(*whole.parameter)) tensors.emplace_back(stored.name, stored.shape);
     }
     writer.emplace(file, tensors, type);
   });
@@ -33,7 +33,7 @@ std::string export_weights(const Fsdp& fsdp, const ModelConfig& model, Type type
       for (const Parameter& parameter : fsdp.layout.units[unit].parameters) {
         const std::span<const float> values(&whole[parameter.offset], parameter.size());
         require_finite(values, parameter.name);
-        std::vector<float> turned(stored_as(model, parameter)[0].transposed ? parameter.size() : 0);
+        std::vector<float> turned(parameter.stored.transposed ? parameter.size() : 0);
         transpose(turned.data(), values.data(), parameter.rows, parameter.cols, {0, std::ssize(turned)});
         writer->append(turned.empty() ? values : turned);
       }

@@ -17,30 +17,24 @@ static std::string bare(const std::string& name) {
   return kept;
 }
 
-std::vector<Stored> stored_as(const ModelConfig& model, const Parameter& parameter) {
-  const std::string& name = parameter.name;
-  const bool is_matrix = parameter.decayed;
-  if (!model.is_llama()) {
-    const bool transposed = is_matrix && name.starts_with("h.");
-    const Shape shape = transposed ? Shape{parameter.cols, parameter.rows} : Shape{parameter.rows, parameter.cols};
-    return {{"transformer." + name, is_matrix ? shape : Shape{parameter.cols}, {0, parameter.size()}, transposed}};
-  }
-
-  // Each part has some of a matrix's rows, or as many of a bias's elements.
-  const AttentionShape s = model.attention_shape(1, 1);
-  std::string fused;
-  std::vector<std::pair<const char*, i64>> parts = {{"", is_matrix ? parameter.rows : parameter.cols}};
-  if (name.find("qkv") != std::string::npos)
-    fused = "qkv", parts = {{"q", s.H * s.D}, {"k", s.K * s.D}, {"v", s.K * s.D}};
-  if (name.find("gate_up") != std::string::npos)
-    fused = "gate_up", parts = {{"gate", model.mlp_width}, {"up", model.mlp_width}};
+std::vector<Stored> stored_tensors(const Parameter& parameter) {
+  const StoredForm& form = parameter.stored;
+  const std::string name = form.prefix + parameter.name, fused = form.fused;
+  const auto shape_of = [&](i64 elements) {
+    if (!parameter.is_matrix) return Shape{elements};
+    const i64 rows = elements / parameter.cols;
+    return form.transposed ? Shape{parameter.cols, rows} : Shape{rows, parameter.cols};
+  };
+  if (form.parts.empty()) return {{name, shape_of(parameter.size()), {0, parameter.size()}, form.transposed}};
 
   std::vector<Stored> stored;
-  for (const auto& [part, rows] : parts) {
-    const i64 begin = stored.empty() ? 0 : stored.back().range.end;
-    stored.push_back({std::string(name).replace(name.find(fused), fused.size(), part),
-                      is_matrix ? Shape{rows, parameter.cols} : Shape{rows},
-                      {begin, begin + rows * (is_matrix ? parameter.cols : 1)}});
+  i64 begin = 0;
+  for (const auto& [word, count] : form.parts) {
+    const i64 elements = parameter.is_matrix ? count * parameter.cols : count;
+    stored.push_back({std::string(name).replace(name.find(fused), fused.size(), word),
+                      shape_of(elements),
+                      {begin, begin + elements}});
+    begin += elements;
   }
   return stored;
 }
@@ -96,7 +90,7 @@ Pretrained::Pretrained(const fs::path& folder) : files{folder / "config.json"} {
   const auto head = tensors_.find(bare("lm_head.weight"));
   if (config.tied && head != tensors_.end()) tensors_.emplace(bare(layout.pieces()[0].parameter->name), head->second);
   for (const Piece& whole : layout.pieces()) {
-    for (const Stored& stored : stored_as(config, *whole.parameter)) {
+    for (const Stored& stored : stored_tensors(*whole.parameter)) {
       if (!tensors_.contains(bare(stored.name)))
         throw Error(folder.string(), " has no tensor named ", stored.name, ".");
       const auto& [reader, name] = tensors_.at(bare(stored.name));
@@ -119,7 +113,7 @@ void Pretrained::read(const std::string& name, i64 first, std::span<float> value
 
 void Pretrained::read(const Piece& piece, std::span<float> values) const {
   const Parameter& parameter = *piece.parameter;
-  for (const Stored& stored : stored_as(config, parameter)) {
+  for (const Stored& stored : stored_tensors(parameter)) {
     const Range wanted{std::max(stored.range.begin, piece.first),
                        std::min(stored.range.end, piece.first + piece.count)};
     if (stored.transposed) {
@@ -136,7 +130,7 @@ void Pretrained::read(const Piece& piece, std::span<float> values) const {
   std::vector<float> head(piece.count);
   read("lm_head.weight", piece.first, head);
   if (std::ranges::equal(head, values)) return;
-  throw Error(
-      files[1].string(), " has an untied head: lm_head.weight differs from ", parameter.name,
-      config.is_llama() ? ". Set \"tie_word_embeddings\" to false in config.json." : ", and train_gpt ties the two.");
+  throw Error(files[1].string(), " has an untied head: lm_head.weight differs from ", parameter.name,
+              config.facts().may_be_untied ? ". Set \"tie_word_embeddings\" to false in config.json."
+                                           : ", and train_gpt ties the two.");
 }

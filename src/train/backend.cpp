@@ -36,8 +36,10 @@ void warm_up(Device& device, Communicator& comm, const Layout& layout, const Sha
     comm.all_gather(whole, whole.row_range(comm.rank(), 1));
     if (config.reduce == Reduce::ordered) {
       comm.all_to_all(whole.view(whole.size(), comm.size(), share), whole, 0);
+    } else if (config.slices_optimizer()) {
+      comm.reduce_scatter(whole);
     } else {
-      config.slices_optimizer() ? comm.reduce_scatter(whole) : comm.all_reduce(whole);
+      comm.all_reduce(whole);
     }
   }
   comm.all_reduce({memory.get(), Type::int64, 1, sizeof(StepTotals) / sizeof(i64)});

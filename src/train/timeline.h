@@ -8,6 +8,9 @@
 
 #include "kernels/device.h"
 
+// How a file that --trace wrote begins.
+constexpr const char* trace_start = "{\"traceEvents\":[";
+
 class Timeline {
  public:
   struct Span {

@@ -5,9 +5,10 @@
 
 #include "dev/tests/scratch.h"
 #include "kernels/cuda/workspace.h"
-#include "src/cli/setup.h"
 #include "src/fsdp/optimizer.h"
 #include "src/model/family.h"
+#include "src/start/defaults.h"
+#include "src/train/advice.h"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "src/cli/run_record.h"
+#include "src/start/run_record.h"
 
 #include <fstream>
 #include <random>

@@ -19,23 +19,31 @@ class Metrics {
   // The last step that has a validation among the lines that were kept, or -1.
   i64 last_validated_step() const { return last_validated_step_; }
 
-  // Writes an event. With none, it waits until all that was written is on the disk. A failure must not end the
-  // training, so its message is returned instead, and only the first time.
   std::string write(const OrderedJson& event) {
-    try {
-      if (event.is_null()) {
-        file_->sync();
-        return "";
-      }
-      file_->write((std::exchange(mid_line_, true) ? "\n" : "") + to_text(event) + "\n");
+    return attempt([&] {
+      const char* start = mid_line_ ? "\n" : "";
+      mid_line_ = true;
+      file_->write(start + to_text(event) + "\n");
       mid_line_ = false;
+    });
+  }
+
+  // Waits until all that was written is on the disk.
+  std::string sync() {
+    return attempt([&] { file_->sync(); });
+  }
+
+ private:
+  // A failure must not end the training, so its message is returned instead, and only the first time.
+  std::string attempt(const std::function<void()>& work) {
+    try {
+      work();
     } catch (const Error& error) {
       if (!std::exchange(failed_, true)) return cat(error.what(), " Training goes on, but metrics will be missing.");
     }
     return "";
   }
 
- private:
   // An earlier run in the same folder keeps its log, as metrics.1.jsonl or the next number that is free.
   static void set_aside_log(const fs::path& path) {
     fs::path name = path;

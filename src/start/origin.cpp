@@ -1,7 +1,9 @@
 // Where a run starts. With --resume that is its own newest checkpoint, and with --resume-from another run's. Otherwise
 // it is what --model names: a size, a Hugging Face folder, a checkpoint, or another run, of which the newest checkpoint
 // counts.
-#include "src/cli/setup.h"
+#include "src/start/origin.h"
+
+#include "src/data/vocabulary.h"
 #include "src/model/family.h"
 #include "src/store/export_folder.h"
 #include "src/store/same_files.h"

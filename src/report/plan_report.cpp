@@ -1,5 +1,10 @@
-// --plan: what each stage would cost, as a table or as JSON. It opens no device and writes no file.
-#include "src/cli/log.h"
+#include "src/report/plan_report.h"
+
+#include <iostream>
+
+#include "src/base/host.h"
+#include "src/start/defaults.h"
+#include "src/train/advice.h"
 
 namespace {
 
@@ -39,31 +44,37 @@ void print_table(const Settings& settings, i64 ranks) {
   row("sent in a step", [&](i64 stage) { return in_bytes(plans[stage].wire_bytes); });
 }
 
-// What a rank has: --memory-limit, or else the card that is here, or an 80 GB one, or its share of the host's memory.
+// What a rank has: --memory-limit, or else what is free on the card that is here, or an 80 GB one, or its share of the
+// host's memory.
 i64 memory_for_each(const Settings& settings, const Placement& placement, i64 ranks) {
   if (settings.device.memory_limit != unset) return settings.device.memory_limit;
   if (!settings.device.is_gpu()) return free_host_bytes() / ranks;
-  return placement.gpu.bytes > 0 ? placement.gpu.bytes : 80'000'000'000;
+  if (placement.gpu.index < 0) return 80'000'000'000;
+  // The allowance counts what CUDA takes when it starts, and by now it has taken that.
+  const i64 free_bytes = make_cuda_device(placement.gpu, true)->free_bytes() + library_allowance(1) - gpu_reserve;
+  return std::min(free_bytes, placement.gpu.bytes);
 }
 
 Budget planned_budget(const Settings& settings, i64 memory, i64 ranks) {
   const bool on_gpu = settings.device.is_gpu();
-  std::string source = on_gpu ? "the GPU's memory" : "its share of what is free on the host";
+  std::string source = on_gpu ? "what the GPU has free" : "its share of what is free on the host";
   if (settings.device.memory_limit != unset) source = "--memory-limit";
   if (!on_gpu) return {memory, source};
   return {std::max<i64>(0, memory - library_allowance(ranks)), source + ", less the libraries' allowance"};
 }
 
 // The tools read this, and so need no knowledge of their own about flags, defaults or memory.
-void print_json(Settings settings, i64 ranks, i64 memory) {
-  OrderedJson json = to_json(make_plan(settings, ranks));
+void print_json(const Settings& settings, i64 ranks, i64 memory) {
+  const Plan plan = make_plan(settings, ranks);
+  OrderedJson json{{"parameters", plan.parameters},
+                   {"bytes_per_rank", to_json(plan.bytes)},
+                   {"wire_bytes_per_step", wire_bytes_as_json(plan.wire_bytes)}};
   json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
   const std::string problem = diagnose(settings, ranks, planned_budget(settings, memory, ranks));
   json["fits"] = problem.empty();
   json["problem"] = problem.empty() ? OrderedJson() : OrderedJson(problem);
   json["settings"] = to_json(settings);
-  constexpr const char* roles[] = {"shape", "training", "output", "launch"};
-  for (const Flag& flag : flags_of(settings)) json["roles"][flag.name] = roles[static_cast<int>(flag.role)];
+  json["roles"] = roles_as_json();
   std::cout << to_text(json) << "\n";
 }
 
@@ -110,24 +121,13 @@ void print_outlook(const Settings& settings, i64 ranks, i64 limit, bool batch_is
             << (problem.empty() ? " fits in --memory-limit." : " does not fit: " + problem) << "\n";
 }
 
-}  // namespace
-
-OrderedJson to_json(const Plan& plan) {
-  OrderedJson bytes;
-  for (const auto& [name, field] : headings) bytes[name] = plan.bytes.*field;
-  bytes["attention_scratch"] = plan.bytes.attention_scratch;
-  bytes["total"] = plan.bytes.total();
-  const OrderedJson sent =
-      plan.wire_bytes < 0x1p63 ? OrderedJson(static_cast<i64>(plan.wire_bytes)) : OrderedJson(plan.wire_bytes);
-  return {{"parameters", plan.parameters}, {"bytes_per_rank", bytes}, {"wire_bytes_per_step", sent}};
-}
-
-void print_plan(Group& world, const CommandLine& line) {
+void make_and_print(Group& world, const CommandLine& line) {
   Settings settings = line.settings;
   Notices notices;
   const Origin origin(world, line, settings, notices);
   const Placement placement = place_ranks(world, settings.device, true);
   const Data data(world, origin, settings, notices);
+  complete_settings(world, origin, data, settings, notices);
   const i64 ranks = settings.plan_ranks == unset ? world.size() : settings.plan_ranks;
   if (!world.is_leader()) return;
   const i64 memory = memory_for_each(settings, placement, ranks);
@@ -136,5 +136,30 @@ void print_plan(Group& world, const CommandLine& line) {
   } else {
     print_table(settings, ranks);
     print_outlook(settings, ranks, memory, line.arguments.contains("batch-tokens") || origin.resumed);
+  }
+}
+
+}  // namespace
+
+OrderedJson to_json(const Bytes& bytes) {
+  OrderedJson json;
+  for (const auto& [name, field] : headings) json[name] = bytes.*field;
+  json["attention_scratch"] = bytes.attention_scratch;
+  json["total"] = bytes.total();
+  return json;
+}
+
+OrderedJson wire_bytes_as_json(double bytes) {
+  return bytes < 0x1p63 ? OrderedJson(static_cast<i64>(bytes)) : OrderedJson(bytes);
+}
+
+void print_plan(Group& world, const CommandLine& line) {
+  try {
+    make_and_print(world, line);
+  } catch (const Error& error) {
+    // A program that asks for JSON gets a refusal as JSON too.
+    if (line.settings.json && world.is_leader())
+      std::cout << to_text(OrderedJson{{"error", error.what()}, {"damaged", error.is_damage}}) << "\n";
+    throw;
   }
 }

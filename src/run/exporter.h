@@ -7,7 +7,7 @@
 // The folder is locked and looked at before the first step, so that a refusal comes before the work.
 #pragma once
 
-#include "src/cli/setup.h"
+#include "src/start/data.h"
 #include "src/store/export_folder.h"
 
 // All calls are collective, and do nothing without --export.

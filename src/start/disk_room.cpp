@@ -1,4 +1,4 @@
-#include "src/cli/room.h"
+#include "src/start/disk_room.h"
 
 #include <sys/stat.h>
 

@@ -1,13 +1,14 @@
-#include "src/cli/run_folder.h"
+#include "src/start/run_folder.h"
 
 #include <unistd.h>
 
 #include <ctime>
 
 #include "src/base/host.h"
-#include "src/cli/places.h"
-#include "src/cli/room.h"
+#include "src/start/disk_room.h"
+#include "src/start/places.h"
 #include "src/store/export_folder.h"
+#include "src/train/timeline.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
-#include "src/cli/exporter.h"
+#include "src/run/exporter.h"
 
-#include "src/cli/places.h"
+#include "src/start/places.h"
 #include "src/store/shelf.h"
 
 Exporter::Exporter(Group& group, const Settings& settings, const Origin& origin, const Data& data)
@@ -98,7 +98,7 @@ std::string Exporter::write(const Fsdp& fsdp, const Standing& standing) {
 
   const Type type = settings_.export_type();
   const std::string file = group_.ask_leader([&] { return folder_->begin().string(); });
-  const std::string checksum = export_weights(fsdp, settings_.model, type, file);
+  const std::string checksum = export_weights(fsdp, type, file);
   group_.on_leader([&] {
     std::optional<int> separator;
     if (settings_.tokenizer != byte_tokenizer) separator = data_.vocabulary->start().front();

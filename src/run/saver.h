@@ -2,8 +2,8 @@
 // A save that fails does not end the run, which tries again at the next one, though not for ever.
 #pragma once
 
-#include "src/cli/exporter.h"
-#include "src/cli/log.h"
+#include "src/report/log.h"
+#include "src/run/exporter.h"
 #include "src/store/shelf.h"
 #include "src/train/divergence.h"
 
@@ -26,6 +26,7 @@ class Saver {
   std::optional<Error> try_save(i64 step);
   std::optional<Checkpoint> find_refuge() const;
   std::string way_back(const CommandLine& line) const;
+  void report_end(i64 step, Health health);
 
   const Fsdp& fsdp_;
   const Settings& settings_;

@@ -4,8 +4,8 @@
 
 #include <set>
 
-#include "src/cli/setup.h"
 #include "src/data/text.h"
+#include "src/start/data.h"
 
 namespace {
 

@@ -1,6 +1,7 @@
-// Opens the data, and checks that it suits the model: bytes or BPE tokens, within the vocabulary, and enough of it.
-#include "src/cli/setup.h"
+#include "src/start/data.h"
+
 #include "src/data/text.h"
+#include "src/train/plan.h"
 
 // Saved paths are absolute, so that a run can be resumed from any folder.
 static std::string anchored(const std::string& pattern) {
@@ -12,42 +13,40 @@ static std::string anchored(const std::string& pattern) {
 }
 
 // The tiny models take their vocabulary from the data. Token files that come without a tokenizer are taken to be
-// GPT-2's or, if they are wide, Llama 3's. GPT-2's tiny always takes 16-bit files to be GPT-2's.
+// GPT-2's or, if they are wide, Llama 3's.
 static i64 vocab_of(const Corpus& data, const Settings& settings) {
   if (data.is_text()) return 256;
-  const bool may_ask = data.is_wide() || settings.model.is_llama();
-  const i64 known = may_ask ? Vocabulary(settings.tokenizer, largest_model.vocab).size() : 0;
-  return known > 0 ? known : data.is_wide() ? 128256 : 50257;
+  if (const i64 known = Vocabulary(settings.tokenizer, largest_model.vocab).size(); known > 0) return known;
+  return data.is_wide() ? 128256 : 50257;
 }
 
 Data::Data(Group& world, const Origin& origin, Settings& settings, Notices& notices) {
+  world.agree([&] {
+    is_open_ = open_for(origin, settings);
+    if (origin.resumed && !settings.plan) check_change(origin, settings, notices);
+    models_tokenizer_ = settings.tokenizer;
+    if (is_open_) settle_tokenizer(origin, settings, notices);
+    if (settings.model.vocab == unset) settings.model.vocab = vocab_of(train, settings);
+    take_row_length(settings);
+  });
+}
+
+void Data::check(Group& world, const Origin& origin, const Settings& settings, Notices& notices) {
   bool suits_model = true;
   world.agree([&] {
-    const bool is_open = open_for(origin, settings);
-    if (origin.resumed && !settings.plan) check_change(origin, settings, notices);
-    const std::string own_tokenizer = settings.tokenizer;  // A model with weights may have brought one.
-    if (is_open) settle_tokenizer(origin, settings, notices);
-    if (settings.model.vocab == unset) settings.model.vocab = vocab_of(train, settings);
-    check_model(settings.model, "");
-    take_row_length(settings);
-    complete_batch(settings);
-    complete_schedule(settings, Loader(train, settings.data, settings.model.vocab).windows());
-    if (origin.resumed) compare_with_saved(origin.saved, settings, origin.step(), notices);
-    if (origin.resumed) keep_place_in_data(origin.saved, settings, origin.step());
-    if (settings.plan) return;
-
     if (is_new) refuse_records();
     check_borrowed_tokenizer(origin, settings);
     check_overlap(origin, settings, notices);
-    if (is_open) count_val_batches(settings, notices);
+    if (is_open_) count_val_batches(settings, notices);
     vocabulary.emplace(settings.tokenizer, settings.model.vocab, settings.sampling.prompt);
-    suits_model = check_tokenizers(own_tokenizer.empty() ? settings.tokenizer : own_tokenizer, origin, settings);
-    if (is_open) check_tokens(settings, world.size(), notices);
+    suits_model =
+        check_tokenizers(models_tokenizer_.empty() ? settings.tokenizer : models_tokenizer_, origin, settings);
+    if (is_open_) check_tokens(settings, world.size(), notices);
   });
   require_same_settings(
       world, settings,
       {{"the fingerprint of --train-data and --val-data", fingerprint.main + fingerprint.samples + val.fingerprint()}});
-  if (!settings.plan) world.on_leader([&] { read_tokenizer_files(origin, settings, suits_model); });
+  world.on_leader([&] { read_tokenizer_files(origin, settings, suits_model); });
 }
 
 Loader Data::training_order(const Settings& settings) const {
@@ -99,7 +98,7 @@ void Data::open(Settings& settings) {
 void Data::settle_tokenizer(const Origin& origin, Settings& settings, Notices& notices) {
   std::string& tokenizer = settings.tokenizer;
   // A model that came without tokenizer files still shows by its vocabulary that it has a tokenizer somewhere.
-  const bool is_large = settings.model.vocab >= (settings.model.is_llama() ? 257 : 50257);
+  const bool is_large = settings.model.vocab >= settings.model.facts().least_bpe_vocab;
   const bool trains_nothing = settings.data.train.empty() && (settings.optimizer.steps == 0 || settings.plan);
   const bool only_validates = trains_nothing && !settings.data.val.empty();
   // A checkpoint that does not say "bytes" was trained on token files, and the built-in text must not change that.
@@ -110,7 +109,8 @@ void Data::settle_tokenizer(const Origin& origin, Settings& settings, Notices& n
   if (is_bpe && data.is_text()) {
     if (!trains_nothing || only_validates) {
       // Without --tokenizer, prepare.py uses GPT-2's.
-      const std::string its = tokenizer.empty() && settings.model.is_llama() ? "ITS_TOKENIZER" : tokenizer;
+      const std::string its =
+          tokenizer.empty() && !settings.model.facts().has_usual_tokenizer ? "ITS_TOKENIZER" : tokenizer;
       throw Error(settings.model_name, " reads BPE tokens, not the bytes of ", data.name(),
                   ", so --train-data must be token files. ",
                   prepare_advice(settings.data.train.empty() && !only_validates ? "YOUR_TEXT" : data.name()),

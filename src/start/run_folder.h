@@ -3,7 +3,7 @@
 // do what a save does, and that nothing will be destroyed that train_gpt did not write itself.
 #pragma once
 
-#include "src/cli/setup.h"
+#include "src/start/data.h"
 
 class RunFolder {
  public:

@@ -1,4 +1,4 @@
-#include "src/cli/saver.h"
+#include "src/run/saver.h"
 
 #include "src/fsdp/optimizer.h"
 
@@ -104,12 +104,17 @@ std::string Saver::way_back(const CommandLine& line) const {
                                 optimizer.steps, " --lr ", std::setprecision(2), rate)));
 }
 
+void Saver::report_end(i64 step, Health health) {
+  const std::string weights_hash = hash_state(fsdp_, {State::master});
+  log_.end(step, health, weights_hash, hash_state(fsdp_, {State::master, State::mean, State::variance}));
+}
+
 void Saver::finish(i64 step, Exporter& exporter, const CommandLine& line) {
   const OutputConfig& output = settings_.output;
   const Standing standing = standing_at(step);
   const std::optional<Error> failure = try_last_save(step);
   if (standing.health == Health::diverged && settings_.optimizer.steps > 0) {
-    log_.end(step, standing.health);
+    report_end(step, standing.health);
     throw agreed(Error("the run has diverged: at step ", step, ", ", watch_.evidence(), ". ",
                        output.export_to.empty() ? "" : "Nothing was exported. ",
                        fsdp_.comm.host().ask_leader([&] { return way_back(line); })));
@@ -124,7 +129,7 @@ void Saver::finish(i64 step, Exporter& exporter, const CommandLine& line) {
   }
   if (failure) throw Error(*failure);
 
-  log_.end(step, standing.health);
+  report_end(step, standing.health);
   if (!exported.empty()) log_.say(exported);
   if (step >= settings_.optimizer.steps) return;
   if (step != saved_step_) return log_.say("Stopped. This step was not saved, because of --checkpoint-every 0.");

@@ -1,7 +1,7 @@
 // Checks on where an output is to go: it may be no input, no other output, and not inside a checkpoint.
 #pragma once
 
-#include "src/cli/setup.h"
+#include "src/start/data.h"
 
 // Starts the message of any error with the flag that it is about.
 inline void on_behalf_of(const char* flag, const std::function<void()>& work) {
