@@ -16,10 +16,12 @@ ordering_tests='Engine.*Bit*:Engine.NativeTraining*'
 check() {
   local name=$1 start=$SECONDS count
   shift
-  if "$@" > "$log" 2>&1 < /dev/null; then
+  # GoogleTest is content with a filter that matches no test.
+  if "$@" > "$log" 2>&1 < /dev/null && ! grep -qE '^(\[  PASSED  \] 0 tests|0 passed)' "$log"; then
     count=$(sed -nE 's/^(\[  PASSED  \] ([0-9]+) test.*|([0-9]+) passed, 0 failed)$/\2\3/p' "$log" | sed -n 1p)
     passed=$((passed + ${count:-1}))
     printf 'ok      %-66s %3s in %3s s\n' "$name" "${count:-1}" $((SECONDS - start))
+    grep -E '^(skipped |\[  SKIPPED \] [0-9]+ test)' "$log" | sort -u
   else
     failed=$((failed + 1))
     cat "$log"
@@ -28,7 +30,10 @@ check() {
 }
 
 on() { "${launch[@]}" -np "$@"; }
-refused() { grep -q "$1" <<< "$("${@:2}" 2>&1 && echo "but it succeeded" >&2)"; }
+refused() {
+  local said
+  ! said=$("${@:2}" 2>&1) && grep -q "$1" <<< "$said"
+}
 
 quick() {
   check "operations, data, plans and readers" "$tests/unit_test" --gtest_filter='-cuda/*'
@@ -46,10 +51,12 @@ cpu() {
   # UCX's memory hooks crash under ThreadSanitizer, which also needs addresses that are not randomised.
   UCX_MEM_EVENTS=no TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0" check "engine under ThreadSanitizer" \
     on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter="$ordering_tests"
-  for suite in 'Training.*:Memory.*:Llama.*' 'BadInput.*:Outputs.*' 'Resume.*:Damage.*' 'Fault.*' \
-    'Divergence.*' 'Exports*' 'RunData.*:Storage.*' 'Actions.*'; do
+  local others='-Hosts.*:Emulated.*'
+  for suite in 'Training.*:Memory.*:Llama.*' 'BadInput.*:Outputs.*' 'Resume.*:Damage.*' 'Fault.*' 'Divergence.*' 'Actions.*'; do
     TRAIN_GPT=$tests/train_gpt check "processes: ${suite//.\*/}" "$tests/process_test" --gtest_filter="$suite"
+    others+=:$suite
   done
+  TRAIN_GPT=$tests/train_gpt check "processes: all the others" "$tests/process_test" --gtest_filter="$others"
   if reason=$(dev/hosts.sh available 2>&1); then
     TRAIN_GPT=$tests/train_gpt check "processes: across two hosts" "$tests/process_test" --gtest_filter='Hosts.*'
   else
@@ -102,6 +109,7 @@ for suite in "$@"; do
     frontend) check "our cuDNN kernels are the frontend's" with_driver "$tests/cudnn_frontend_test" ;;
     ptx) check "our PTX has no floating-point atomics" has_no_float_atomics ;;
     no-emulator) echo "skipped the CUDA backend: its emulator needs a build with the headers of CUDA, NCCL and cuDNN" ;;
+    *) echo "FAILED  there is no suite $suite" && failed=$((failed + 1)) ;;
   esac
 done
 echo "$passed passed, $failed failed"

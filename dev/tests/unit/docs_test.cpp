@@ -37,7 +37,7 @@ std::vector<std::string> in_docs(const char* pattern) {
 
 TEST(Docs, NameEveryFlagAndNoOther) {
   Settings settings;
-  std::string known = "--help --version " + all_text({"scripts", "data", "dev/twin", "dev/gpu_check.sh"});
+  std::string known = "--help --version " + all_text({"python", "scripts", "data", "dev/twin", "dev/gpu_check.sh"});
   const std::string reference = get("docs/flags.md");
   for (const Flag& flag : flags_of(settings)) {
     EXPECT_GT(occurrences(reference, "`--" + flag.name), 0) << flag.name;
