@@ -37,7 +37,8 @@ def as_a_user(folder, *on_the_path):
     """An environment in which nothing names the executable or the checkout."""
     kept = {name: value for name, value in os.environ.items() if name not in ("TRAIN_GPT", "PYTHONPATH", "PYTHON")}
     path = os.pathsep.join([*map(str, on_the_path), os.environ["PATH"]])
-    return kept | {"PATH": path, "LAUNCH": LAUNCH, "HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub-cache")}
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub-cache")}
+    return kept | offline | {"PATH": path, "LAUNCH": LAUNCH, "RANKS": "1"}
 
 
 def install(folder, *what, **options):
