@@ -44,7 +44,9 @@ double worst_tensor(const reference::Weights& actual, const reference::Weights& 
   return worst;
 }
 
-const char* family_of(const Settings& settings) { return settings.model.is_llama() ? "Llama " : "GPT-2 "; }
+const char* family_of(const Settings& settings) {
+  return settings.model.family == FamilyKind::llama ? "Llama " : "GPT-2 ";
+}
 
 struct Truth {
   double loss;
@@ -54,12 +56,11 @@ struct Truth {
 // The first step's loss and gradient in float64. The ranks share out the finite differences.
 Truth first_step_in_float64(Group& world, const Settings& s) {
   const Corpus corpus = made_up_corpus(s.model.vocab);
-  const i64 M = s.data.micro_batch * s.data.seq_len;
-  std::vector<int> tokens, targets, batch(Batch::arrays * M);
+  std::vector<int> tokens, targets;
   for (i64 j = 0; j < s.data.micro_batches(); ++j) {
-    Loader(corpus, s.data, s.model.vocab, s.seed).fill(batch.data(), j);
-    tokens.insert(tokens.end(), &batch[0], &batch[M]);
-    targets.insert(targets.end(), &batch[M], &batch[2 * M]);
+    const Sequences read = Loader(corpus, s.data, s.model.vocab, s.seed).read(j);
+    tokens.insert(tokens.end(), read.tokens.begin(), read.tokens.end());
+    targets.insert(targets.end(), read.targets.begin(), read.targets.end());
   }
   reference::Weights weights;
   for (const Unit& unit : make_layout(s.model, 1).units) {
@@ -159,7 +160,7 @@ void check_cudnn_against_float64(Report& report, Backend& backend, const Setting
     settings.model.layers = 1;
     settings.model.heads = 2;
     settings.model.width = 16;
-    settings.model.head_size = settings.model.is_llama() ? 8 : unset;
+    settings.model.head_size = settings.model.family == FamilyKind::llama ? 8 : unset;
     settings.sharding.precision = Precision::bf16;
     if (check_cudnn_runs(report, backend, settings, cat(family_of(settings), "cuDNN at T ", settings.data.seq_len)))
       check_model(report, backend, settings, true);

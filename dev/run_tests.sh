@@ -16,10 +16,12 @@ ordering_tests='Engine.*Bit*:Engine.NativeTraining*'
 check() {
   local name=$1 start=$SECONDS count
   shift
-  if "$@" > "$log" 2>&1 < /dev/null; then
+  # GoogleTest is content with a filter that matches no test.
+  if "$@" > "$log" 2>&1 < /dev/null && ! grep -qE '^(\[  PASSED  \] 0 tests|0 passed)' "$log"; then
     count=$(sed -nE 's/^(\[  PASSED  \] ([0-9]+) test.*|([0-9]+) passed, 0 failed)$/\2\3/p' "$log" | sed -n 1p)
     passed=$((passed + ${count:-1}))
     printf 'ok      %-66s %3s in %3s s\n' "$name" "${count:-1}" $((SECONDS - start))
+    grep -E '^(skipped |\[  SKIPPED \] [0-9]+ test)' "$log" | sort -u
   else
     failed=$((failed + 1))
     cat "$log"
@@ -28,7 +30,10 @@ check() {
 }
 
 on() { "${launch[@]}" -np "$@"; }
-refused() { grep -q "$1" <<< "$("${@:2}" 2>&1 && echo "but it succeeded" >&2)"; }
+refused() {
+  local said
+  ! said=$("${@:2}" 2>&1) && grep -q "$1" <<< "$said"
+}
 
 quick() {
   check "operations, data, plans and readers" "$tests/unit_test" --gtest_filter='-cuda/*'
@@ -41,14 +46,17 @@ cpu() {
   check "test_gpt on 8 ranks" on 8 "$BIN/test_gpt"
   check "operations, data, plans and readers" "$tests/unit_test" --gtest_filter='-cuda/*'
   for ranks in 3 8; do check "engine on $ranks ranks" on $ranks "$tests/engine_test" --gtest_filter='Engine.*'; done
+  check "packed conversations on 2 ranks" on 2 "$tests/engine_test" --gtest_filter='*/Packing.*'
   check "the same bits on 1 to 9 ranks" on 9 "$tests/engine_test" --gtest_filter='SameBits.*'
   # UCX's memory hooks crash under ThreadSanitizer, which also needs addresses that are not randomised.
   UCX_MEM_EVENTS=no TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0" check "engine under ThreadSanitizer" \
     on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter="$ordering_tests"
-  for suite in 'Training.*:Memory.*:Llama.*' 'BadInput.*:Outputs.*' 'Resume.*:Damage.*' 'Fault.*' \
-    'Divergence.*' 'Exports*' 'RunData.*:Storage.*' 'Actions.*'; do
+  local others='-Hosts.*:Emulated.*'
+  for suite in 'Training.*:Memory.*:Llama.*' 'BadInput.*:Outputs.*' 'Resume.*:Damage.*' 'Fault.*' 'Divergence.*' 'Actions.*'; do
     TRAIN_GPT=$tests/train_gpt check "processes: ${suite//.\*/}" "$tests/process_test" --gtest_filter="$suite"
+    others+=:$suite
   done
+  TRAIN_GPT=$tests/train_gpt check "processes: all the others" "$tests/process_test" --gtest_filter="$others"
   if reason=$(dev/hosts.sh available 2>&1); then
     TRAIN_GPT=$tests/train_gpt check "processes: across two hosts" "$tests/process_test" --gtest_filter='Hosts.*'
   else
@@ -78,6 +86,7 @@ emulated() {
     EMULATOR_GPUS=$gpus EMULATOR_SEED=$seed check "emulated: engine with ranks $ranks, GPUs $gpus, seed $seed" \
       on "$ranks" "$emulated/engine_test" --gtest_filter="$ordering_tests"
   done
+  EMULATOR_SEED=2 check "emulated: packed conversations" on 2 "$emulated/engine_test" --gtest_filter='*/Packing.*'
   check "emulated: launches at real sizes" on 2 "$emulated/engine_test" --gtest_filter='RealSizes.*'
   check "emulated: test_gpt" on 2 "$emulated/test_gpt" --device cuda --seq-len 16
   TRAIN_GPT=$emulated/train_gpt check "emulated: processes" "$tests/process_test" --gtest_filter='Emulated.*'
@@ -100,6 +109,7 @@ for suite in "$@"; do
     frontend) check "our cuDNN kernels are the frontend's" with_driver "$tests/cudnn_frontend_test" ;;
     ptx) check "our PTX has no floating-point atomics" has_no_float_atomics ;;
     no-emulator) echo "skipped the CUDA backend: its emulator needs a build with the headers of CUDA, NCCL and cuDNN" ;;
+    *) echo "FAILED  there is no suite $suite" && failed=$((failed + 1)) ;;
   esac
 done
 echo "$passed passed, $failed failed"

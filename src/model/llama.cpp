@@ -60,6 +60,7 @@ class Llama final : public Family {
     root.token_table =
         tensor(table("model.embed_tokens.weight", config_.vocab, config_.padded_vocab(), C, config_.tied));
     root.norm_weight = tensor(vector("model.norm.weight", C, ones));
+    root.rms_norm = true;
     return root;
   }
 
@@ -67,17 +68,20 @@ class Llama final : public Family {
     const auto only_if = [&](bool present, const Parameter& parameter) {
       return present ? tensor(parameter) : Tensor{};
     };
+    const StoredForm qkv{.fused = "qkv", .parts = {{"q", shape_.H * D}, {"k", shape_.K * D}, {"v", shape_.K * D}}};
+    const StoredForm gate_up{.fused = "gate_up", .parts = {{"gate", F}, {"up", F}}};
     return {
         .norm1_weight = tensor(vector("input_layernorm.weight", C, ones)),
-        .qkv_weight = tensor(matrix("self_attn.qkv_proj.weight", shape_.qkv_width(), C)),
-        .qkv_bias = only_if(config_.qkv_bias, vector("self_attn.qkv_proj.bias", shape_.qkv_width(), zeros)),
+        .qkv_weight = tensor(stored_as(qkv, matrix("self_attn.qkv_proj.weight", shape_.qkv_width(), C))),
+        .qkv_bias =
+            only_if(config_.qkv_bias, stored_as(qkv, vector("self_attn.qkv_proj.bias", shape_.qkv_width(), zeros))),
         .q_norm_weight = only_if(config_.head_norms, vector("self_attn.q_norm.weight", D, ones)),
         .k_norm_weight = only_if(config_.head_norms, vector("self_attn.k_norm.weight", D, ones)),
         .mix_weight = tensor(matrix("self_attn.o_proj.weight", C, shape_.H * D)),
         .mix_bias = only_if(config_.mix_bias, vector("self_attn.o_proj.bias", C, zeros)),
         .norm2_weight = tensor(vector("post_attention_layernorm.weight", C, ones)),
-        .up_weight = tensor(matrix("mlp.gate_up_proj.weight", 2 * F, C)),
-        .up_bias = only_if(config_.mlp_bias, vector("mlp.gate_up_proj.bias", 2 * F, zeros)),
+        .up_weight = tensor(stored_as(gate_up, matrix("mlp.gate_up_proj.weight", 2 * F, C))),
+        .up_bias = only_if(config_.mlp_bias, stored_as(gate_up, vector("mlp.gate_up_proj.bias", 2 * F, zeros))),
         .down_weight = tensor(matrix("mlp.down_proj.weight", C, F)),
         .down_bias = only_if(config_.mlp_bias, vector("mlp.down_proj.bias", C, zeros)),
     };
@@ -103,6 +107,7 @@ class Llama final : public Family {
 
   void take_activations(const Room& room) override {
     shape_ = room.shape;
+    positions_ = room.positions;
     saved_.resize(room.saved_blocks);
     for (Saved& s : saved_) {
       const Tensor qkv = room.take(shape_.qkv_width());
@@ -135,8 +140,10 @@ class Llama final : public Family {
                          .weight = w.norm1_weight, .rms = true, .epsilon = epsilon_});
     device.run(Linear{.out = s.projected, .in = s.norm1, .weight = w.qkv_weight, .bias = w.qkv_bias});
     device.run(Rotary{.out = s.qkv, .in = s.projected, .turns = turns_, .shape = shape_,
-                      .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_});
-    device.run(Attention{.out = s.attended, .log_sums = s.log_sums, .qkv = s.qkv, .shape = shape_});
+                      .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
+                      .positions = positions_});
+    device.run(Attention{.out = s.attended, .log_sums = s.log_sums, .qkv = s.qkv, .shape = shape_,
+                         .positions = positions_});
     device.run(Linear{.out = branch_, .in = s.attended, .weight = w.mix_weight, .bias = w.mix_bias});
 
     // MLP: (M, C) -> gate and up (M, 2 F) -> (M, F) -> branch (M, C). Its norm first adds attention's branch.
@@ -171,10 +178,11 @@ class Llama final : public Family {
     device.run(LinearBackward{.d_in = d_attended, .d_weight = d.mix_weight, .d_out = d_residual, .in = s.attended,
                               .weight = w.mix_weight, .overwrite = true});
     device.run(AttentionBackward{.d_qkv = d_qkv, .d_out = d_attended, .out = s.attended, .log_sums = s.log_sums,
-                                 .qkv = s.qkv, .shape = shape_});
+                                 .qkv = s.qkv, .shape = shape_, .positions = positions_});
     device.run(RotaryBackward{.gradient = d_qkv, .d_q_weight = d.q_norm_weight, .d_k_weight = d.k_norm_weight,
                               .in = s.projected, .turns = turns_, .shape = shape_,
-                              .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_});
+                              .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
+                              .positions = positions_});
     device.run(LinearBackward{.d_in = d_norm, .d_weight = d.qkv_weight, .d_bias = d.qkv_bias, .d_out = d_qkv,
                               .in = s.norm1, .weight = w.qkv_weight, .overwrite = true});
     device.run(LayerNormBackward{.d_x = d_residual, .d_weight = d.norm1_weight, .d_out = d_norm, .x = pass.input,
@@ -185,6 +193,7 @@ class Llama final : public Family {
  private:
   const ModelConfig config_;
   AttentionShape shape_;
+  Tensor positions_;
   const i64 C, F, D;
   const float epsilon_;
   std::vector<Saved> saved_;
