@@ -60,14 +60,8 @@ def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
     epoch_steps = math.ceil(rows / batch.rows)
     steps = (arguments.epochs or choices.EPOCHS) * epoch_steps
 
-    flags = [
-        *data.flags,
-        *batch.flags(),
-        "--steps",
-        steps,
-        "--lr",
-        choices.learning_rate(shape["family"], shape["width"]),
-    ]
+    rate = choices.learning_rate(shape["family"], shape["width"], epoch_steps)
+    flags = [*data.flags, *batch.flags(), "--steps", steps, "--lr", rate]
     flags += ["--val-every", epoch_steps, "--val-batches", ALL, "--keep", 1]
     if saves_milestones(arguments):
         flags += ["--keep-every", epoch_steps]
@@ -83,15 +77,13 @@ def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
 
 
 def announce(run: NewRun) -> str:
-    steps = run.plan["settings"]["steps"]
+    steps, rate = run.plan["settings"]["steps"], run.plan["settings"]["lr"]
     epochs, rest = divmod(steps, run.epoch_steps)
     length = f"{steps / run.epoch_steps:.3g} epochs" if rest else counted(epochs, "epoch")
     step = counted(run.batch.tokens(), "token")
     if chats := run.data.conversations:
         step = "about " + counted(round(run.batch.rows * chats.count / chats.rows), "conversation")
-    sentence = (
-        f"Fine-tuning for {length}: {counted(steps, 'step')} of {step}, at a rate of {run.plan['settings']['lr']:g}."
-    )
+    sentence = f"Fine-tuning for {length}: {counted(steps, 'step')} of {step}, at a rate of {rate:g}."
     return printable(f"{run.data.report}\n\n{sentence}".lstrip())
 
 
@@ -151,7 +143,7 @@ def start(arguments: Arguments, device: str, ranks: int) -> tuple[list[object], 
         pack=arguments.pack is not False,
         epoch_steps=run.epoch_steps,
         batch_tokens=run.batch.tokens(),
-        prunes=saves_milestones(arguments) and arguments.given.keep is None,
+        prunes=saves_milestones(arguments),
     )
     weights = with_weights(arguments.model, run.model, arguments.out)
     return ["--model", weights, *run.flags], record, run.plan["settings"]["steps"]
@@ -174,7 +166,7 @@ def resume(arguments: Arguments) -> tuple[list[object], folder.Record | None, in
         if settings["steps"] < max(folder.checkpoints(arguments.out)):
             raise BadInput(f"the run in {arguments.out} is already past --epochs {arguments.epochs}.")
     if record:
-        record.prunes = record.prunes and saves_milestones(arguments) and arguments.given.keep is None
+        record.prunes = record.prunes and saves_milestones(arguments)
     return flags, record, settings["steps"]
 
 
