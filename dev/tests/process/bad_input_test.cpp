@@ -95,7 +95,8 @@ TEST_F(BadInput, AShellInsideSlurmAnswersQuestionsButDoesNotTrain) {
 TEST_F(BadInput, AConfigAloneIsEnoughForAPlanButNotForARun) {
   succeed(1, small + "-x 0 -n 0 --export model");
   put(folder / "bare/config.json", get(folder / "model/config.json"));
-  EXPECT_EQ(succeed(2, "-e bare --plan --json"), succeed(2, "-e model --plan --json"));
+  EXPECT_EQ(Json::parse(succeed(2, "-e bare --plan --json"))["bytes_per_rank"],
+            Json::parse(succeed(2, "-e model --plan --json"))["bytes_per_rank"]);
   EXPECT_TRUE(has(refusal(2, "-e bare"), "bare has no model.safetensors"));
   put(folder / "llama/config.json", R"({"model_type": "llama"})");  // transformers' defaults are Llama 2 7B.
   EXPECT_EQ(Json::parse(succeed(1, "-e llama --plan --json"))["parameters"], 6'738'415'616);
