@@ -171,7 +171,7 @@ def test_conversations_are_packed_and_all_of_the_validation_file_is_scored(comma
     packed, alone = (commands.events(out)["step"] for out in ("packed", "alone"))
     assert len(alone) == 10
     assert len(packed) == pytest.approx(10, abs=2)
-    assert sum(step["counted_tokens"] for step in packed) >= sum(step["counted_tokens"] for step in alone)
+    assert sum(step["counted_tokens"] for step in packed) == sum(step["counted_tokens"] for step in alone)
     assert sum(step["computed_tokens"] for step in packed) < 1.1 * facts["train_tokens"]
     # The two group the seven differently, so their losses agree only if neither leaves one out.
     assert val_losses(commands, "packed")[0] == pytest.approx(val_losses(commands, "alone")[0], abs=2e-5)

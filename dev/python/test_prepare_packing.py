@@ -93,6 +93,15 @@ def test_one_very_long_conversation_leaves_the_other_rows_short(run, chat_folder
     assert sorted(packed_lengths(run)) == [*[[100] * 3] * 10, [6001]]
 
 
+def test_rows_are_divided_to_make_whole_steps(run):
+    records = of_lengths(run, [100] * 8)
+    run.rows(records, *PACK_ALL, "--row-conversations", 4, "--step-rows", 3)
+    assert packed_lengths(run) == [[100] * 2, [100] * 2, [100] * 4]
+    run.rows(records, *PACK_ALL, "--row-conversations", 4, "--step-rows", 9)
+    assert packed_lengths(run) == [[100]] * 8
+    assert "must be 1 or more" in run.refusal(records, "--pack", "--step-rows", 0)
+
+
 def test_rows_stay_within_the_context_and_the_given_length(run, chat_folder):
     edit_json(chat_folder / "config.json", model_type="llama", max_position_embeddings=250)
     records = of_lengths(run, [100] * 4)

@@ -23,11 +23,12 @@ std::string all_text(std::initializer_list<fs::path> places) {
 
 // The first group of each match, in the README, CONTRIBUTING.md and docs/.
 std::vector<std::string> in_docs(const char* pattern) {
-  const std::regex expression(pattern);
+  const std::regex expression(pattern), others("lm[_-]eval|pip download|convert_hf_to_gguf|llama-cli");
   std::istringstream docs(all_text({"README.md", "CONTRIBUTING.md", "docs"}));
   std::vector<std::string> found;
   for (std::string line; std::getline(docs, line);) {
-    if (has(line, "lm_eval") || has(line, "lm-eval")) continue;  // Another program's flags.
+    // Lines that run other programs have their flags.
+    if (std::regex_search(line, others)) continue;
     for (std::sregex_iterator match(line.begin(), line.end(), expression), end; match != end; ++match)
       found.push_back((*match)[1]);
   }

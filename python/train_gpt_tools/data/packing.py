@@ -75,8 +75,23 @@ def _joined(examples: Sequence[Tokens]) -> Tokens:
     return row
 
 
-def packed_rows(examples: Iterable[Tokens], room: int) -> Iterator[Tokens]:
-    """The rows have no padding. The bit FIRST marks where each conversation begins."""
-    for group in _groups(examples):
-        for indices in best_fit([len(example) for example in group], room):
+def _divide(rows: list[list[int]], times: int) -> None:
+    """Makes that many more rows, as far as it can, each time by halving the row that has the most conversations."""
+    for _ in range(times):
+        place = max(range(len(rows)), key=lambda place: len(rows[place]))
+        row, half = rows[place], len(rows[place]) // 2
+        if half == 0:
+            return
+        rows[place : place + 1] = [row[:half], row[half:]]
+
+
+def packed_rows(examples: Iterable[Tokens], room: int, step_rows: int = 1) -> Iterator[Tokens]:
+    """The rows have no padding. The bit FIRST marks where each conversation begins.
+
+    Each group makes a multiple of `step_rows` rows, if it has the conversations. An epoch is then whole steps.
+    """
+    for group in filter(None, _groups(examples)):
+        rows = best_fit([len(example) for example in group], room)
+        _divide(rows, -len(rows) % step_rows)
+        for indices in rows:
             yield _joined([group[index] for index in indices])

@@ -67,6 +67,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--pack", action="store_true", help="put several in a row, where they cannot see each other")
     add("--row-conversations", metavar="N", type=int, help="pack them, about N in a row; no effect on text")
+    add("--step-rows", metavar="N", type=int, default=1, help="when packing, make a multiple of N training rows")
     add("--chat-template", metavar="SOURCE", help="chatml, plain, a Jinja file, or a model to take it from")
     add("--chat", action="store_true", help='read conversations even from records that also have a "text"')
     return parser
@@ -85,6 +86,8 @@ def parse_arguments() -> argparse.Namespace:
         raise BadInput(f"--seq-len must be from 1 to {MOST_SEQ_LEN}.")
     if arguments.row_conversations is not None and arguments.row_conversations < 1:
         raise BadInput("--row-conversations must be 1 or more.")
+    if arguments.step_rows < 1:
+        raise BadInput("--step-rows must be 1 or more.")
     try:
         "a".encode(arguments.encoding)
     except LookupError:

@@ -120,8 +120,11 @@ def write_conversations(job: Job) -> Result:
         writer = job.writer(rows_layout(seq_len, vocabulary.fingerprint(), is_packed))
         for part, conversations in (("val", val), ("train", train)):
             examples = counted(part, conversations)
-            made = packing.packed_rows(examples, room) if is_packed else rows.padded_rows(examples, seq_len)
-            writer.write_rows(part, made)
+            if is_packed:
+                step_rows = arguments.step_rows if part == "train" else 1
+                writer.write_rows(part, packing.packed_rows(examples, room, step_rows))
+            else:
+                writer.write_rows(part, rows.padded_rows(examples, seq_len))
 
     notes = ["The first conversation, with the counted tokens in [[ ]]:", example, "", *template.notes]
     notes += of_input.tally.summary(most)

@@ -11,6 +11,7 @@ LEAST_EPOCH_STEPS = 8  # A small file of conversations gets a smaller batch, so 
 SHORT_EPOCH_STEPS = 16
 MICRO_BATCHES = 8  # In a step on text or on GPUs, so that eight ranks all have work.
 MOST_ROW_CONVERSATIONS = 4
+MOST_REPEATED = 0.02  # The share of packed rows that an epoch may read twice to fill its last step.
 TEXT_SEQ_LEN = {"cpu": 128, "cuda": 1024}
 PASS_TOKENS = {"cpu": 1024, "cuda": 4096}  # More conversations in a pass than fill this would only take more memory.
 

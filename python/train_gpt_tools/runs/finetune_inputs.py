@@ -107,4 +107,14 @@ def make_data(arguments: Arguments, model: Model, device: str, out: Path) -> Dat
     if not data.conversations:
         return data
     fitting = choices.row_conversations(device, data.conversations, arguments.given.micro_batch or 1)
-    return _prepare(arguments.data, folder, flags, fitting, quiet=True) if fitting < first else data
+    if fitting < first:
+        data = _prepare(arguments.data, folder, flags, fitting, quiet=True)
+    if not can_repeat or not data.conversations:
+        return data
+
+    # An epoch's last step is filled up from the next epoch. In a small file that is much, so it gets whole steps.
+    given, rows = arguments.given, data.conversations.rows
+    step_rows = choices.conversations_batch(device, data.conversations, given.micro_batch, given.batch_tokens).rows
+    if -rows % step_rows <= choices.MOST_REPEATED * rows:
+        return data
+    return _prepare(arguments.data, folder, [*flags, "--step-rows", step_rows], min(fitting, first), quiet=True)
