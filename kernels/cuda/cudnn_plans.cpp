@@ -43,7 +43,7 @@ struct AttentionGraph : Graph {
 
   // Q K' scale. Packed sequences add their mask to that, which is the same for all heads.
   Node scores(const Node& q, const Node& k_t, const Node& scale) {
-    const Node scaled = pointwise(CUDNN_POINTWISE_MUL, {matmul(q, k_t), scale});
+    Node scaled = pointwise(CUDNN_POINTWISE_MUL, {matmul(q, k_t), scale});
     if (!packed) return scaled;
     const Dims& dims = square.dims;
     return pointwise(CUDNN_POINTWISE_ADD, {scaled, values(id::mask, Layout4::dense({dims[0], 1, dims[2], dims[3]}))});
