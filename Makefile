@@ -31,7 +31,7 @@ $(BUILD)/inputs: FORCE
 	  [ "$$now" = "$$(cat $@ 2>/dev/null)" ] || printf '%s\n' "$$now" > $@
 
 $(BUILD)/config.mk: $(BUILD)/inputs $(wildcard scripts/configure/*.sh)
-	@$(call assignments,$(SEARCH)) scripts/configure/main.sh $(BUILD)
+	@$(call assignments,$(SEARCH) CXXFLAGS) scripts/configure/main.sh $(BUILD)
 
 ifneq ($(filter-out clean dist,$(or $(MAKECMDGOALS),all)),)
 include $(BUILD)/config.mk
@@ -51,12 +51,14 @@ objects = $(patsubst %,$(BUILD)/%.o,$(1))
 CORE := $(call objects,$(CORE_SOURCES))
 BACKEND := $(call objects,$(BACKEND_SOURCE) $(CUDA_SOURCES))
 
-# Never -ffast-math: with it, results move with the slices' boundaries. The two -fno flags change no value.
+# The compiler must do each operation as it is written: no reordering, and no fused multiply-add that the code did not
+# ask for. These flags come after the user's, and so override them. The last two change no value.
+ARITHMETIC = $(CPU_FLAGS) -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math
 # -fopenmp-simd only marks loops for vector code, and needs no OpenMP library.
 WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
-COMMON = -std=c++20 -I. -I$(BUILD) -pthread $(LIB_FLAGS) $(MPI_FLAGS) $(CPU_FLAGS) -fopenmp-simd -fno-math-errno -fno-trapping-math
-COMPILE = $(CXX) $(COMMON) $(WARNINGS) $(CXXFLAGS) $(EXTRA) -MMD -MP -x c++ -c $< -o $@
-LINK = $(CXX) -pthread $(CPU_FLAGS) $(CXXFLAGS) $(LDFLAGS) $(filter %.o,$^) -o $@ $(LIBS) $(MPI_LIBS)
+COMMON = -std=c++20 -I. -I$(BUILD) -pthread $(LIB_FLAGS) $(MPI_FLAGS) -fopenmp-simd
+COMPILE = $(CXX) $(COMMON) $(WARNINGS) $(CXXFLAGS) $(ARITHMETIC) $(EXTRA) -MMD -MP -x c++ -c $< -o $@
+LINK = $(CXX) -pthread $(CXXFLAGS) $(LDFLAGS) $(ARITHMETIC) $(filter %.o,$^) -o $@ $(LIBS) $(MPI_LIBS)
 
 # $(call step,WHAT) starts a recipe: it prints one short line, or with V=1 the whole command.
 step = @mkdir -p $(@D); $(if $(V),set -x;,printf '  %-9s %s\n' $(1) $(if $(filter link,$(1)),$@,$<);)
@@ -76,6 +78,8 @@ $(call objects,train_gpt.cu $(filter src/run/% src/report/% src/start/% src/cli/
 $(call objects,$(filter src/store/%,$(CORE_SOURCES))): EXTRA = -O1
 $(call objects,src/store/hugging_face_config.cpp): EXTRA = -O0
 $(call objects,src/data/vocabulary.cpp src/base/json.cpp): EXTRA = -O1
+# This one must run on any processor.
+$(call objects,src/base/instructions.cpp): EXTRA = -O0
 
 $(call objects,src/data/text.cpp): $(BUILD)/sample_text.inc
 $(BUILD)/sample_text.inc: data/sample.txt

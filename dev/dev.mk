@@ -56,7 +56,8 @@ cpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(addprefix $(T)/,train_gpt unit_tes
 # ---- On the emulator: the unchanged CUDA backend, compiled by the host compiler, under UBSan. ----
 
 UBSAN := -fsanitize=undefined -fno-sanitize-recover=all
-EMULATED_FLAGS := $(CUDA_FLAGS) -Wno-unknown-pragmas
+# nvcc fuses multiplies and adds where it can, so the host compiler may too.
+EMULATED_FLAGS := $(CUDA_FLAGS) -Wno-unknown-pragmas -ffp-contract=fast
 PRELUDE := -include dev/emulator/prelude.h -fno-strict-aliasing
 $(eval $(call variant_rule,ubsan,-O1 $(UBSAN)))
 $(eval $(call variant_rule,emulated,-O2 $(UBSAN) $(EMULATED_FLAGS) $$(if $$(filter %.cu dev/emulator/%,$$<),$(PRELUDE))))

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/elementary.h"
 #include "kernels/tensor.h"
 
 // Marks a function that GPU kernels call too.
@@ -48,8 +49,8 @@ struct Random {
 
   // With mean 0 and deviation 1, by the Box-Muller formula on the two halves of the bits.
   float normal() const {
-    const double radius = std::sqrt(-2 * std::log((static_cast<double>(bits >> 32) + 0.5) * 0x1p-32));
-    return static_cast<float>(radius * std::cos(2 * M_PI * static_cast<double>(bits & 0xffffffff) * 0x1p-32));
+    const double radius = std::sqrt(-2 * portable::log((static_cast<double>(bits >> 32) + 0.5) * 0x1p-32));
+    return static_cast<float>(radius * portable::cos(2 * M_PI * static_cast<double>(bits & 0xffffffff) * 0x1p-32));
   }
 };
 

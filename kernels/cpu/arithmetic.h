@@ -12,19 +12,28 @@
 
 namespace cpu {
 
+// A fused multiply-add rounds a * b + c once, and so gives other bits than a product and a sum. Compilers differ in
+// where they would use one, so the Makefile forbids them to, and the code asks for it where it is worth the speed.
+#if defined(__AVX512F__) || defined(__FMA__) || defined(__aarch64__)
+constexpr bool can_fuse = true;
+#else
+constexpr bool can_fuse = false;
+#endif
+inline float multiply_add(float a, float b, float c) { return can_fuse ? std::fma(a, b, c) : a * b + c; }
+
 // exp(x) for x <= 0, with a relative error under 3e-7. A call to std::exp would keep a loop from being vectorised.
 // Results under 1e-26 become 0: they vanish in any softmax, and would breed slow subnormal numbers.
 inline float exp_nonpositive(float x) {
   // Write x = n ln 2 + r, with n whole and r small. Then exp(x) = 2^n exp(r).
   // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that integer in the low bits.
   constexpr float rounder = 0x1.8p23F;
-  const float shifted = x * 1.44269504F + rounder;
+  const float shifted = multiply_add(x, 1.44269504F, rounder);
   const float n = shifted - rounder;
-  const float r = (x - n * 0.693359375F) + n * 2.12194440e-4F;  // ln 2 in two parts; the first product is exact.
+  const float r = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, x));  // ln 2 is in two parts.
 
   // A polynomial fitted to exp(r) for |r| <= ln 2 / 2 is off by under 1e-7. 2^n is n written into the exponent's bits.
-  const float tail = 0.166676376F + r * (0.0418980981F + r * 0.00829028365F);
-  const float exp_r = 1 + r * (0.999999707F + r * (0.499991483F + r * tail));
+  const float tail = multiply_add(r, multiply_add(r, 0.00829028365F, 0.0418980981F), 0.166676376F);
+  const float exp_r = multiply_add(r, multiply_add(r, multiply_add(r, tail, 0.499991483F), 0.999999707F), 1);
   const float power = same_bits<float>((same_bits<std::uint32_t>(shifted) + 127) << 23);
   return x < -60 ? 0 : exp_r * power;
 }

@@ -93,7 +93,8 @@ void forward_head(const Attention& op, const Span& span, i64 head) {
       const float inverse = 1 / sums[i];
 #pragma omp simd
       for (i64 d = 0; d < D; ++d) result[d] = narrow<Value>(out[i * D + d] * inverse);
-      op.log_sums.as<float>()[at.log_sums + first + i] = largest[i] * scale + std::log(sums[i]);
+      const auto log_sum = static_cast<float>(largest[i] * scale + portable::log(sums[i]));
+      op.log_sums.as<float>()[at.log_sums + first + i] = log_sum;
     }
   }
 }

@@ -24,7 +24,7 @@ void run(Team& team, const CrossEntropy& op) {
       sum += sum_of(std::min(chunk_size, vocab - first),
                     [=](i64 i) { return odds[first + i] = exp_nonpositive(widen(logits[first + i]) - largest); });
     }
-    if (op.loss) add_exactly(*op.loss, static_cast<float>(std::log(sum) + largest - widen(logits[target])));
+    if (op.loss) add_exactly(*op.loss, static_cast<float>(portable::log(sum) + largest - widen(logits[target])));
     if (op.gradient_scale == 0) return;
 
     const auto scale = static_cast<float>(op.gradient_scale / sum);

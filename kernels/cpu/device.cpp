@@ -7,6 +7,7 @@
 
 #include <sys/mman.h>
 
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
@@ -154,4 +155,12 @@ class CpuDevice final : public Device {
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Device> make_cpu_device(int threads) { return std::make_unique<cpu::CpuDevice>(threads); }
+std::unique_ptr<Device> make_cpu_device(int threads) {
+  // Linking with -ffast-math, or loading a library that was, sets the processor to treat tiny numbers as zero. This
+  // undoes that for the calling thread, and the threads that it starts inherit the setting.
+  std::fesetenv(FE_DFL_ENV);
+  return std::make_unique<cpu::CpuDevice>(threads);
+}
+
+bool cpu_fuses() { return cpu::can_fuse; }
+std::string cpu_arithmetic() { return cat("CPU arithmetic ", cpu_arithmetic_version, cpu_fuses() ? "" : " unfused"); }

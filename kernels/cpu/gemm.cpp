@@ -10,6 +10,12 @@
 // Each element of c is summed in the order of k, in one lane of one register, wherever it lies in a block.
 #include "kernels/cpu/gemm.h"
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #include "kernels/cpu/arithmetic.h"
 #include "kernels/cpu/device.h"
 
@@ -27,9 +33,24 @@ constexpr i64 lanes = 4, wide_panels = 1, narrow_rows = 6;
 #endif
 constexpr i64 panel_width = 2 * lanes;
 
-// GCC and Clang compile arithmetic on this type to the processor's vector instructions. It may lie at any float.
-// GCC forgets that if the type is deduced, and the code then crashes on odd sizes. So the type is always written out.
+// GCC and Clang compile arithmetic on these types to the processor's vector instructions. A Vector may lie at any
+// float. GCC forgets that if the type is deduced, and the code then crashes on odd sizes. So the type is always written
+// out.
+typedef float Register __attribute__((vector_size(lanes * sizeof(float))));
 typedef float Vector __attribute__((vector_size(lanes * sizeof(float)), aligned(sizeof(float)), may_alias));
+
+// multiply_add(a, b, sum) in each lane.
+inline Register multiply_add(float a, Register b, Register sum) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(_mm512_set1_ps(a), b, sum);
+#elif defined(__FMA__)
+  return _mm256_fmadd_ps(_mm256_set1_ps(a), b, sum);
+#elif defined(__aarch64__)
+  return vfmaq_n_f32(sum, b, a);
+#else
+  return a * b + sum;
+#endif
+}
 
 // One block: `rows` rows of a times the first `panels` panels of b. The pragmas write the loops over the block out in
 // full, which lets each of its sums have a register.
@@ -38,7 +59,7 @@ void multiply_block(float* c, i64 c_stride, Factor<float> a, Panels b, Product p
   constexpr i64 across = 2 * panels;  // Vectors in a row of the block.
   const i64 row_step = a.transposed ? 1 : a.stride, k_step = a.transposed ? a.stride : 1;
   const Vector* vectors = reinterpret_cast<const Vector*>(b.data);
-  Vector sums[rows * across] = {};
+  Register sums[rows * across] = {};
   // Where sums[i] belongs in c.
   const auto out = [=](i64 i) -> Vector* { return reinterpret_cast<Vector*>(c + i / across * c_stride) + i % across; };
 
@@ -50,7 +71,7 @@ void multiply_block(float* c, i64 c_stride, Factor<float> a, Panels b, Product p
 #pragma GCC unroll 24
     for (i64 i = 0; i < rows * across; ++i) {
       const i64 row = i / across, panel = i % across / 2;
-      sums[i] += a.data[row * row_step + k * k_step] * vectors[2 * (panel * b.rows + k) + i % 2];
+      sums[i] = multiply_add(a.data[row * row_step + k * k_step], vectors[2 * (panel * b.rows + k) + i % 2], sums[i]);
     }
   }
 #pragma GCC unroll 24

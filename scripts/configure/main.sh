@@ -3,7 +3,7 @@
 # writes the Makefile's settings. `make` runs it whenever its own inputs change.
 #
 # Usage: scripts/configure/main.sh BUILD_FOLDER
-# Reads: CXX, MPICXX, MPIRUN, NVCC, CUDA_HOME, CPU_ARCH, CUDA_ARCH, NO_CUDA, NO_NCCL, NO_CUDNN
+# Reads: CXX, CXXFLAGS, MPICXX, MPIRUN, NVCC, CUDA_HOME, CPU_ARCH, CUDA_ARCH, NO_CUDA, NO_NCCL, NO_CUDNN
 set -euo pipefail
 
 # shellcheck source=scripts/configure/survey.sh
@@ -54,9 +54,30 @@ find_compiler() {
   has_header xxhash.h || fail "xxHash is missing (package libxxhash-dev)."
 }
 
+# The Makefile overrides the flags that let a compiler change results. This refuses those that it cannot override.
+# shellcheck disable=SC2086  # Each is a list of flags.
+check_arithmetic() {
+  local fuses=$'\n#if !defined(__FMA__) && !defined(__AVX512F__) && !defined(__aarch64__)\n#error\n#endif\n'
+  local widths='static_assert(sizeof(std::float_t) == 4 && sizeof(std::double_t) == 8 && sizeof(0.1) == 8)'
+  local given="${CXXFLAGS:-} $CPU_ARCH -w"
+  builds cmath "" $given || fail "${cxx[*]} cannot build with these flags: ${CXXFLAGS:-} $CPU_ARCH" "$build/configure.log has its message."
+  builds cmath "$widths" $given ||
+    fail "these flags change the precision of floats, and so the bits of every run: ${CXXFLAGS:-} $CPU_ARCH" \
+      "Leave out any such as -mfpmath=387 or -fsingle-precision-constant."
+  if ! builds cstddef "$fuses" $CPU_ARCH; then
+    ! builds cstddef "$fuses" $given ||
+      fail "CXXFLAGS turns on fused multiply-adds, which would change the bits of every run." "Choose the instructions with CPU_ARCH."
+    say WARNING "CPU_ARCH=$CPU_ARCH has no fused multiply-add, so this build's hashes are not those of other builds."
+  elif ! builds cstddef "$fuses" $given; then
+    fail "CXXFLAGS turns off fused multiply-adds, which would change the bits of every run." "Choose the instructions with CPU_ARCH."
+  fi
+  if [[ " ${CXXFLAGS:-}" =~ \ (-m(arch|cpu)=[^ ]*) ]]; then say WARNING "CPU_ARCH=$CPU_ARCH overrides ${BASH_REMATCH[1]} in CXXFLAGS."; fi
+}
+
 mkdir -p "$build"
 : > "$build/configure.log"
 find_compiler
+check_arithmetic
 find_mpi
 find_cuda
 

@@ -22,7 +22,7 @@ inline double learning_rate(const OptimizerConfig& config, i64 step) {
   const i64 start = config.schedule == Schedule::wsd ? config.steps * 4 / 5 : config.warmup;
   const double progress = std::max(0.0, static_cast<double>(step - 1 - start) / (config.steps - start));
   switch (config.schedule) {
-    case Schedule::cosine: return lowest + (peak - lowest) * (1 + std::cos(M_PI * progress)) / 2;
+    case Schedule::cosine: return lowest + (peak - lowest) * (1 + portable::cos(M_PI * progress)) / 2;
     case Schedule::linear: return lowest + (peak - lowest) * (1 - progress);
     default: return lowest + (peak - lowest) * (1 - std::sqrt(progress));
   }
@@ -46,8 +46,8 @@ inline void update_weights(Fsdp& fsdp, const OptimizerConfig& config, i64 step, 
       .decay = static_cast<float>(config.weight_decay),
       .mean_gain = static_cast<float>(1 - config.beta1),
       .variance_gain = static_cast<float>(1 - config.beta2),
-      .mean_correction = static_cast<float>(1 / (1 - std::pow(config.beta1, step))),
-      .variance_correction = static_cast<float>(1 / (1 - std::pow(config.beta2, step))),
+      .mean_correction = static_cast<float>(1 / (1 - portable::pow(config.beta1, step))),
+      .variance_correction = static_cast<float>(1 / (1 - portable::pow(config.beta2, step))),
   };
   fsdp.device.run(ClipScale{.scale = scale, .totals = totals, .max_norm = static_cast<float>(config.clip)});
 

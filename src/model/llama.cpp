@@ -34,7 +34,8 @@ struct Saved {
 // neighbours apart, and the last turn slowly. This is in fp32 on purpose, since pretrained models learned that
 // rounding.
 float turning_speed(const RopeConfig& rope, i64 i, i64 D) {
-  const float speed = 1 / std::pow(static_cast<float>(rope.theta), static_cast<float>(2 * i) / static_cast<float>(D));
+  const float exponent = static_cast<float>(2 * i) / static_cast<float>(D);
+  const float speed = 1 / static_cast<float>(portable::pow(static_cast<float>(rope.theta), exponent));
   // To stretch the context, "linear" slows all pairs by the factor. "llama3" slows only those that made few whole
   // turns within the original context, and blends into the fast ones, which it leaves alone.
   const double turns = static_cast<double>(rope.original_context) * speed / (2 * M_PI);
@@ -98,8 +99,8 @@ class Llama final : public Family {
     for (i64 i = 0; i < D / 2; ++i) {
       const float speed = turning_speed(config_.rope, i, D);
       for (i64 t = 0; t < turns_.rows; ++t) {
-        turns[t * D + i] = std::cos(static_cast<float>(t) * speed);
-        turns[t * D + D / 2 + i] = std::sin(static_cast<float>(t) * speed);
+        turns[t * D + i] = static_cast<float>(portable::cos(static_cast<float>(t) * speed));
+        turns[t * D + D / 2 + i] = static_cast<float>(portable::sin(static_cast<float>(t) * speed));
       }
     }
     device.upload(turns_, turns.data());

@@ -14,7 +14,8 @@ static double default_rate(const Settings& settings) {
       12 * model.layers * model.width * model.width < 10'000'000)
     return 3e-3;
   const auto parameters = static_cast<double>(make_layout(model, 1).parameter_count);
-  return std::ranges::min(gpt3_rates, {}, [&](auto row) { return std::abs(std::log(row.first / parameters)); }).second;
+  const auto distance = [&](auto row) { return std::max(row.first / parameters, parameters / row.first); };
+  return std::ranges::min(gpt3_rates, {}, distance).second;
 }
 
 void complete_batch(Settings& settings) {

@@ -64,6 +64,10 @@ Backend::Backend(Group& group, const TrainingConfig& config, Placement placement
     notices.push_back(cat("WARNING: THIS MACHINE HAS AN NVIDIA GPU, BUT THE RUN IS ON THE CPU, which is far slower: ",
                           placement_.why, ". See docs/gpu.md. If you want the CPU, --device cpu silences this."));
   }
+  if (!cuda_ && !cpu_fuses()) {
+    notices.push_back(cat("This build has no fused multiply-add, so its hashes are not those of other builds. ",
+                          "If the processor has AVX2, build it again with make CPU_ARCH=-march=x86-64-v3."));
+  }
   if (placement_.hosts > 1 && config.sharding.reduce == Reduce::ordered) {
     notices.push_back(cat("This job spans ", placement_.hosts,
                           " hosts. --reduce native may be faster there; it gives up identical bits."));
@@ -121,7 +125,7 @@ void Backend::settle_kernels(const TrainingConfig& config) {
   });
   const std::string attention = why_not_cudnn.empty() ? "cuDNN's" : "our own";
   hardware = cuda_ ? cat(placement_.gpu.name, ", ", libraries, ", ", attention, " attention")
-                   : cat(processor_name(), ", ", libraries);
+                   : cat(processor_name(), ", ", libraries, ", ", cpu_arithmetic());
   const std::string why = placement_.why.empty() ? "" : cat(" (", placement_.why, ")");
   description =
       cuda_ ? cat("cuda", why, ": ", placement_.gpu.name, ", ", attention, " attention", carrier_)

@@ -14,7 +14,7 @@ constexpr i64 longest_spike = 20;       // After this many bad steps in a row, r
 constexpr i64 longest_final_spike = 3;  // At the end of the schedule, this many are enough.
 
 // The loss of a model that knows nothing.
-double guessing(const ModelConfig& model) { return std::log(model.vocab); }
+double guessing(const ModelConfig& model) { return portable::log(model.vocab); }
 
 // A run that has diverged may still come back, so it is given this many bad steps in a row before it is ended.
 i64 patience(const OptimizerConfig& config) { return std::clamp<i64>(config.steps / 10, 100, 1000); }

@@ -13,7 +13,8 @@ inline int choose_token(const std::vector<float>& logits, double temperature, Ra
   if (temperature == 0) return best;
   std::vector<double> running(logits.size());
   double sum = 0;
-  for (size_t v = 0; v < logits.size(); ++v) running[v] = sum += std::exp((logits[v] - logits[best]) / temperature);
+  for (size_t v = 0; v < logits.size(); ++v)
+    running[v] = sum += portable::exp((logits[v] - logits[best]) / temperature);
   const auto chosen = std::ranges::upper_bound(running, random.uniform() * sum);
   return chosen == running.end() ? best : static_cast<int>(chosen - running.begin());
 }
