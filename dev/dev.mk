@@ -144,8 +144,9 @@ $(LINT_TOOLS)/ruff:
 	$(@D)/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0
 
 WITH_PYTHON = LAUNCH='$(LAUNCH)' TRAIN_GPT='$(abspath $(BIN)/train_gpt)' $(PYTHON)
+# A test keeps about one core busy, so there is a worker for each. PyTorch's threads would only wait for each other.
 test-torch: $(BIN)/train_gpt $(PYTHON_READY)
-	$(WITH_PYTHON) -m pytest -q -rfEs -m 'not slow' $(ARGS)
+	OMP_NUM_THREADS=1 $(WITH_PYTHON) -m pytest -n logical --maxprocesses 4 --dist worksteal -q -rfEs -m 'not slow' $(ARGS)
 bench: $(BIN)/train_gpt $(PYTHON_READY)
 	$(WITH_PYTHON) dev/twin/bench.py $(ARGS)
 bench-ops: $(T)/gpu/bench_ops
