@@ -28,7 +28,12 @@ Cost cost(const LayerNorm& o) { return {0, bytes_of({o.out, o.sum, o.in, o.branc
 Cost cost(const LayerNormBackward& o) { return {0, bytes_of({o.d_x, o.overwrite ? Tensor{} : o.d_x, o.d_out, o.x})}; }
 Cost cost(const Linear& o) { return {2.0 * o.out.size() * o.in.cols, bytes_of({o.out, o.gelu, o.in, o.weight})}; }
 Cost cost(const LinearBackward& o) {
-  return {4.0 * o.d_out.size() * o.in.cols, bytes_of({o.d_in, o.d_weight, o.d_out, o.in, o.weight})};
+  return {(o.d_weight ? 4.0 : 2.0) * o.d_out.size() * o.in.cols,
+          bytes_of({o.d_in, o.d_weight, o.d_out, o.d_weight ? o.in : Tensor{}, o.weight})};
+}
+Cost cost(const Multiply& o) {
+  const double out = o.out.rows * o.out.cols, factors = o.a.rows * o.a.cols + o.b.rows * o.b.cols;
+  return {2 * out * (o.transpose_a ? o.a.rows : o.a.cols), ((o.add ? 2 : 1) * out + factors) * size_of(o.out.top.type)};
 }
 Cost cost(const Gelu& o) { return {0, bytes_of({o.out, o.in})}; }
 Cost cost(const GeluBackward& o) { return {0, bytes_of({o.gradient, o.gradient, o.in})}; }

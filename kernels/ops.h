@@ -8,7 +8,7 @@
 //
 // d_x is the gradient of the loss with respect to x, and has the shape of x. Gradients of parameters are added to,
 // because a parameter may be used more than once. Other outputs are overwritten, unless their comment says otherwise.
-// A tensor with the default `= {}` may be left out.
+// A tensor with the default `= {}` may be left out. So may the gradient of any parameter, as it is for a frozen one.
 //
 // The tensors of a call are all fp32 or all bf16, unless marked. That is only how they are stored: arithmetic is
 // always fp32. Every operation is deterministic, so its bits depend on its inputs and their shapes alone.
@@ -96,6 +96,15 @@ struct LinearBackward {
   Tensor d_bias = {};
   Tensor d_out, in, weight;
   bool overwrite = false;  // d_weight is written and never read, so it needs no zero fill. d_bias is still added to.
+};
+
+// The plain product, from which src/model/lora.cpp builds its adapters: out = scale * a * b, or out += a * b.
+// At most one of the factors is read transposed.
+struct Multiply {
+  Columns out, a, b;
+  bool transpose_a = false, transpose_b = false;
+  bool add = false;
+  float scale = 1;  // It must be 1 with `add`.
 };
 
 // GPT-2's GELU is x (1 + tanh u) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3).
@@ -281,17 +290,32 @@ struct AdamW {
 };
 
 // Any one operation. A backend visits this variant, so it does not compile until it implements them all.
-using Op = std::variant<Embedding, EmbeddingBackward, LayerNorm, LayerNormBackward, Linear, LinearBackward, Gelu,
-                        GeluBackward, Swiglu, SwigluBackward, Rotary, RotaryBackward, Attention, AttentionBackward,
-                        CrossEntropy, AddGradients, SumSquares, ClipScale, AdamW>;
+using Op = std::variant<Embedding, EmbeddingBackward, LayerNorm, LayerNormBackward, Linear, LinearBackward, Multiply,
+                        Gelu, GeluBackward, Swiglu, SwigluBackward, Rotary, RotaryBackward, Attention,
+                        AttentionBackward, CrossEntropy, AddGradients, SumSquares, ClipScale, AdamW>;
 
 // For traces and benchmarks.
 inline const char* name_of(const Op& op) {
-  constexpr const char* names[] = {"embedding",      "embedding backward", "layernorm",     "layernorm backward",
-                                   "linear",         "linear backward",    "gelu",          "gelu backward",
-                                   "swiglu",         "swiglu backward",    "rotary",        "rotary backward",
-                                   "attention",      "attention backward", "cross-entropy", "add gradients",
-                                   "sum of squares", "clip scale",         "adamw"};
+  constexpr const char* names[] = {"embedding",
+                                   "embedding backward",
+                                   "layernorm",
+                                   "layernorm backward",
+                                   "linear",
+                                   "linear backward",
+                                   "multiply",
+                                   "gelu",
+                                   "gelu backward",
+                                   "swiglu",
+                                   "swiglu backward",
+                                   "rotary",
+                                   "rotary backward",
+                                   "attention",
+                                   "attention backward",
+                                   "cross-entropy",
+                                   "add gradients",
+                                   "sum of squares",
+                                   "clip scale",
+                                   "adamw"};
   static_assert(sizeof names / sizeof *names == std::variant_size_v<Op>);
   return names[op.index()];
 }

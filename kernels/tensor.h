@@ -60,6 +60,17 @@ struct Tensor {
   Tensor row_range(i64 first, i64 count) const { return view(first * cols, count, cols); }
 };
 
+// Some neighbouring columns of a matrix. A Tensor cannot stand for those, because its rows lie end to end.
+struct Columns {
+  Columns(const Tensor& all) : Columns(all, 0, all.cols) {}
+  Columns(const Tensor& all, i64 first, i64 count)
+      : top(all.slice(first, count)), rows(all.rows), cols(count), stride(all.cols) {}
+
+  Tensor top;  // Their part of the first row.
+  i64 rows, cols;
+  i64 stride;  // From one row to the next, in elements.
+};
+
 // Turns a tensor's type, known at run time, into a template argument. It calls body(float{}) or body(bf16{}), so in
 //   with_type(x, [&]<class T>(T) { ... });
 // the body is compiled twice, and the one that runs has T as the type of x's elements.

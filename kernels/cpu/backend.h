@@ -21,6 +21,7 @@ void run(Team& team, const LayerNorm& op);
 void run(Team& team, const LayerNormBackward& op);
 void run(Team& team, const Linear& op);
 void run(Team& team, const LinearBackward& op);
+void run(Team& team, const Multiply& op);
 void run(Team& team, const Gelu& op);
 void run(Team& team, const GeluBackward& op);
 void run(Team& team, const Swiglu& op);

@@ -13,7 +13,7 @@ namespace {
 // A slab of b is then at most 256 KB, and a band of a 24 KB.
 constexpr i64 longest_side = 512, slab_depth = 128, band_rows = 48;
 
-// out (m, n) = a * b + bias, or out += a * b. `gelu` receives GELU(out).
+// out (m, n) = scale * a * b + bias, or out += a * b. `gelu` receives GELU(out).
 template <class T>
 struct Matmul {
   T* out;
@@ -21,6 +21,8 @@ struct Matmul {
   Product product;
   const T* bias = nullptr;
   T* gelu = nullptr;
+  i64 stride = product.n;  // Of `out`.
+  float scale = 1;
 };
 
 // gemm() reads a where it lies, if it can. It cannot read bf16, and the column of a wide matrix is slow to walk,
@@ -38,7 +40,7 @@ Factor<float> readable(float* spare, Factor<T> a, i64 m, i64 k) {
 // The (m, n) tile whose corner is at (row, col).
 template <class T>
 void multiply_tile(const Matmul<T>& job, i64 row, i64 col, i64 m, i64 n) {
-  const i64 stride = job.product.n, depth = job.product.k, corner = row * stride + col;
+  const i64 stride = job.stride, depth = job.product.k, corner = row * stride + col;
 
   // An fp32 tile is summed in place. A bf16 tile is summed in fp32 on the side, and rounded once.
   constexpr bool in_place = std::is_same_v<T, float>;
@@ -60,6 +62,7 @@ void multiply_tile(const Matmul<T>& job, i64 row, i64 col, i64 m, i64 n) {
 
   for (i64 i = 0; i < m; ++i) {
     const i64 start = corner + i * stride;
+    for (i64 j = 0; job.scale != 1 && j < n; ++j) sums[i * sums_stride + j] *= job.scale;
     if (job.bias) add_row(sums + i * sums_stride, job.bias + col, n);
     if (!in_place) convert(job.out + start, 0, sums + i * n, 0, 1, n);
     if (job.gelu) gelu_row(job.gelu + start, job.out + start, n);
@@ -104,11 +107,23 @@ void run(Team& team, const LinearBackward& op) {
 
     // d_in (M, inputs) = d_out (M, outputs) * weight (outputs, inputs)
     multiply<T>(team, {op.d_in.as<T>(), {d_out, outputs}, {weight, inputs}, {M, inputs, outputs}});
+    if (!op.d_weight) return;
     // d_weight (outputs, inputs) += transpose(d_out) (outputs, M) * in (M, inputs)
     multiply<T>(team, {op.d_weight.as<T>(), {d_out, outputs, true}, {in, inputs}, {outputs, inputs, M, !op.overwrite}});
     if (!op.d_bias) return;
     sum_over_rows(team, op.d_out, outputs, {op.d_bias},
                   [&](auto* row, i64, float* sum) { add_row(sum, row, outputs); });
+  });
+}
+
+void run(Team& team, const Multiply& op) {
+  with_type(op.out.top, [&]<class T>(T) {
+    multiply<T>(team, {.out = op.out.top.as<T>(),
+                       .a = {op.a.top.as<T>(), op.a.stride, op.transpose_a},
+                       .b = {op.b.top.as<T>(), op.b.stride, op.transpose_b},
+                       .product = {op.out.rows, op.out.cols, op.transpose_a ? op.a.rows : op.a.cols, op.add},
+                       .stride = op.out.stride,
+                       .scale = op.scale});
   });
 }
 

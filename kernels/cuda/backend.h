@@ -54,6 +54,7 @@ void run(const Context& context, const LayerNorm& op);
 void run(const Context& context, LayerNormBackward op);
 void run(const Context& context, const Linear& op);
 void run(const Context& context, const LinearBackward& op);
+void run(const Context& context, const Multiply& op);
 void run(const Context& context, const Gelu& op);
 void run(const Context& context, const GeluBackward& op);
 void run(const Context& context, const Swiglu& op);

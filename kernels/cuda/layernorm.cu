@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(max_threads, 1) layernorm_backward_kernel(Laye
   });
 
   if (c >= C) return;
-  store<float>(op.d_weight, blockIdx.x, c, d_weight);
+  if (op.d_weight.data) store<float>(op.d_weight, blockIdx.x, c, d_weight);
   if (op.d_bias.data) store<float>(op.d_bias, blockIdx.x, c, d_bias);
   if (op.d_later_bias.data) store<float>(op.d_later_bias, blockIdx.x, c, d_later_bias);
   if (op.d_earlier_bias.data) store<float>(op.d_earlier_bias, blockIdx.x, c, d_earlier_bias);

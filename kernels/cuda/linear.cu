@@ -38,6 +38,7 @@ void run(const Context& context, const Linear& op) {
 
 void run(const Context& context, const LinearBackward& op) {
   context.matmul->run(context, {.out = op.d_in, .a = op.d_out, .b = op.weight});
+  if (!op.d_weight) return;
   context.matmul->run(context,
                       {.out = op.d_weight, .a = op.d_out, .b = op.in, .transpose_a = true, .add = !op.overwrite});
   if (!op.d_bias) return;
@@ -48,6 +49,10 @@ void run(const Context& context, const LinearBackward& op) {
            false);
     finish<T>(context, sums);
   });
+}
+
+void run(const Context& context, const Multiply& op) {
+  context.matmul->run(context, {op.out, op.a, op.b, op.transpose_a, op.transpose_b, op.add, op.scale});
 }
 
 }  // namespace gpu

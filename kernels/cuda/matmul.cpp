@@ -14,10 +14,10 @@ namespace {
 
 using Preference = Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
 
-Layout layout_of(const Tensor& matrix) {
+Layout layout_of(const Columns& matrix) {
   return make_owned<Layout>("a matrix layout", cublasLtMatrixLayoutCreate,
-                            matrix.type == Type::bf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.cols, matrix.rows,
-                            matrix.cols);
+                            matrix.top.type == Type::bf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.cols, matrix.rows,
+                            matrix.stride);
 }
 
 // The largest power of two, up to 256, that divides the address. The heuristic never sees the matrices' addresses, and
@@ -61,10 +61,10 @@ std::optional<Matmul::Plan> Matmul::make_plan(const Product& product) const {
   set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<u64>(matmul_workspace));
   // Some kernels split the inner dimension among blocks. They must keep their partial sums in fp32, not in bf16.
   set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.b));
-  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.a));
-  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(product.out));
-  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(product.out));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.b.top));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.a.top));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(product.out.top));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(product.out.top));
 
   Layout a = layout_of(product.a), b = layout_of(product.b), out = layout_of(product.out);
   cublasLtMatmulHeuristicResult_t best{};
@@ -78,18 +78,20 @@ std::optional<Matmul::Plan> Matmul::make_plan(const Product& product) const {
 bool Matmul::try_run(const Context& context, const Product& product) {
   // The key is everything that the choice of kernel depends on.
   const auto [entry, is_new] = plans_.try_emplace(
-      {static_cast<i64>(product.out.type), product.a.rows, product.a.cols, product.b.rows, product.b.cols,
+      {static_cast<i64>(product.out.top.type), product.a.rows, product.a.cols, product.b.rows, product.b.cols,
        product.transpose_a, product.transpose_b, product.bias ? alignment_of(product.bias) : 0,
-       product.before_gelu ? alignment_of(product.before_gelu) : 0, alignment_of(product.a), alignment_of(product.b),
-       alignment_of(product.out), product.add});
+       product.before_gelu ? alignment_of(product.before_gelu) : 0, alignment_of(product.a.top),
+       alignment_of(product.b.top), alignment_of(product.out.top), product.a.stride, product.b.stride,
+       product.out.stride, product.add});
   if (is_new) entry->second = make_plan(product);
   const std::optional<Plan>& plan = entry->second;
   if (!plan) return false;
 
   set_epilogue_pointers(plan->description, product);
-  const float alpha = 1, beta = product.add ? 1 : 0;
-  CHECK(cublasLtMatmul(handle_.get(), plan->description.get(), &alpha, product.b.data, plan->b.get(), product.a.data,
-                       plan->a.get(), &beta, product.out.data, plan->out.get(), product.out.data, plan->out.get(),
+  void* const out = product.out.top.data;
+  const float alpha = product.scale, beta = product.add ? 1 : 0;
+  CHECK(cublasLtMatmul(handle_.get(), plan->description.get(), &alpha, product.b.top.data, plan->b.get(),
+                       product.a.top.data, plan->a.get(), &beta, out, plan->out.get(), out, plan->out.get(),
                        &plan->algorithm, context.scratch(matmul_workspace / 4).data, matmul_workspace, context.stream));
   return true;
 }
@@ -97,7 +99,8 @@ bool Matmul::try_run(const Context& context, const Product& product) {
 void Matmul::run(const Context& context, const Product& product) {
   if (try_run(context, product)) return;
   throw Error("cuBLASLt has no kernel for the product of (", product.a.rows, ", ", product.a.cols, ") and (",
-              product.b.rows, ", ", product.b.cols, ") matrices in ", product.out.type == Type::bf16 ? "bf16" : "fp32",
+              product.b.rows, ", ", product.b.cols, ") matrices in ",
+              product.out.top.type == Type::bf16 ? "bf16" : "fp32",
               ". Try a --width and a --seq-len that are multiples of 8, or --precision fp32.");
 }
 

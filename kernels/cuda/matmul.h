@@ -14,12 +14,12 @@ namespace gpu {
 using Description = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
-// out = a * b (+ bias) (+ out), where a factor may be read transposed.
+// out = scale * a * b (+ bias) (+ out), where a factor may be read transposed.
 struct Product {
-  Tensor out;
-  Tensor a, b;
+  Columns out, a, b;
   bool transpose_a = false, transpose_b = false;
   bool add = false;
+  float scale = 1;
   Tensor bias = {};
   Tensor before_gelu = {};  // If given, it receives the result, and `out` the GELU of that.
 };
@@ -40,7 +40,7 @@ class Matmul {
   std::optional<Plan> make_plan(const Product& product) const;
 
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_ = make_owned<decltype(handle_)>("cuBLASLt", cublasLtCreate);
-  std::map<std::array<i64, 13>, std::optional<Plan>> plans_;
+  std::map<std::array<i64, 16>, std::optional<Plan>> plans_;
 };
 
 }  // namespace gpu

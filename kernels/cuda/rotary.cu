@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(max_threads, 1) normed_rotary_backward_kernel(
     seat.write(op.gradient, row, seat.head, d);
   }
   const i64 slot = (is_query ? seat.head : seat.head - op.shape.H) * gridDim.x + blockIdx.x;
-  seat.template write<float>(is_query ? op.d_q_weight : op.d_k_weight, slot, 0, d_weight);
+  if (op.d_q_weight.data) seat.template write<float>(is_query ? op.d_q_weight : op.d_k_weight, slot, 0, d_weight);
 }
 
 // Each block gets the same number of whole heads, and as many as fit.
