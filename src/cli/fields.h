@@ -26,6 +26,7 @@ struct Interval {
 };
 constexpr Interval not_negative{"that is 0 or more", 0, FLT_MAX}, positive{"above 0", DBL_TRUE_MIN, FLT_MAX};
 constexpr Interval fraction{"from 0 to 1", 0, 1}, below_one{"from 0 to just under 1", 0, 1 - DBL_EPSILON / 2};
+constexpr Interval alpha{"above 0 and at most 1e8", DBL_TRUE_MIN, 1e8};
 
 inline Field real(double& value, Interval allowed) {
   return {"X", [&] { return value; },

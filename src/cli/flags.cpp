@@ -23,6 +23,14 @@ std::vector<Flag> flags_of(Settings& s) {
     {"vocab", "", shape, whole(s.model.vocab, 1, largest_model.vocab), "For tiny: 256 on text, and the tokenizer's size on token files"},
     {"seed", "", training, whole(s.seed, 0, INT64_MAX), "Of the initial weights, the data order and samples (42)"},
   });
+  add("LoRA", {
+    {"lora-rank", "", shape, whole(s.lora.rank, 0, most_lora_rank), "Freeze the model, and train adapters of this rank (0: no LoRA)"},
+    {"lora-alpha", "", shape, real(s.lora.alpha, alpha), "The adapters' product is scaled by this over the rank (32)"},
+    {"lora-modules", "", shape, text(s.lora.modules, "LIST"), "PEFT's names, such as q_proj,v_proj (every matrix of every block)"},
+    {"adapter", "", training, text(s.adapter, "FOLDER"), "Start from this PEFT adapter of --model"},
+    {"base", "", launch, text(s.moved_base, "FOLDER"), "Where a LoRA checkpoint's frozen model is, if that has moved"},
+    {"base-name", "", output, text(s.base_name, "NAME"), "What an exported adapter calls its base, such as a name on the hub (its folder)"},
+  });
   add("Data", {
     {"train-data", "i", training, text(s.data.train, "FILE|GLOB"), "Text or llm.c token files (a built-in text)"},
     {"val-data", "j", training, text(s.data.val, "FILE|GLOB"), "(The last tenth of a text; none for token files)"},
@@ -66,8 +74,9 @@ std::vector<Flag> flags_of(Settings& s) {
     {"resume-from", "", launch, text(s.resume_from, "CHECKPOINT"), "Start a new run from this one's whole state"},
     {"resume", "", launch, toggle(s.resume), "Continue from the newest whole checkpoint in --out"},
     {"stop-after", "", launch, whole(s.stop_after, 0), "Save and stop after this step"},
-    {"export", "", launch, text(s.output.export_to, "FOLDER"), "At the end, write a Hugging Face folder"},
-    {"export-type", "", launch, choice(s.output.export_type, {"fp32", "bf16"}), "Of the exported weights (fp32)"},
+    {"export", "", launch, text(s.output.export_to, "FOLDER"), "At the end, write a Hugging Face folder; with LoRA, of the merged model"},
+    {"export-adapter", "", launch, text(s.output.export_adapter_to, "FOLDER"), "At the end, write the adapters as PEFT saves them"},
+    {"export-type", "", launch, choice(s.output.export_type, {"fp32", "bf16"}), "Of the weights that --export writes (fp32)"},
     {"val-every", "v", output, whole(s.output.val_every, 0), "Steps, and at both ends; 0 is off (50)"},
     {"val-batches", "", output, whole(s.output.val_batches, 1), "Micro-batches over all ranks (8)"},
     {"generate", "g", output, whole(s.sampling.generate, 0, 1 << 24), "Tokens to sample at the end (64 if they can be decoded)"},
@@ -114,6 +123,10 @@ Json to_json(Settings settings, bool with_launch) {
   if (!settings.chat_folder.empty()) json["chat_folder"] = settings.chat_folder;
   json["holds_out"] = settings.holds_out;
   if (settings.sequence_shift != 0) json["sequence_shift"] = settings.sequence_shift;
+  if (settings.lora.is_on()) {
+    const Base& base = settings.base;
+    json.update({{"base_folder", base.folder}, {"base_fingerprint", base.fingerprint}, {"base_seed", base.seed}});
+  }
   // A model has more to it than the flags say, and config.json is already a way to write all of that down.
   if (!with_launch && (!model.facts().flags_describe_it || !model.source.empty())) json["config"] = write_config(model);
   for (const Flag& flag : flags_of(settings)) {
@@ -153,6 +166,8 @@ Settings restore_settings(const fs::path& file, const Json& saved) {
     const Json exact = from_exact_bytes(saved);
     settings.chat_folder = exact.value("chat_folder", "");
     settings.tokenizer = exact.value("tokenizer", "");
+    settings.base = {exact.value("base_folder", ""), exact.value("base_fingerprint", ""),
+                     whole_number("its base's seed", saved.value("base_seed", Json(0)), 0, INT64_MAX)};
     settings.holds_out = holds_out_in(saved);
     settings.sequence_shift =
         whole_number("its shift", saved.value("sequence_shift", Json(0)), -(1LL << 62), 1LL << 62);

@@ -6,6 +6,12 @@
 
 constexpr const char* train_gpt_version = "0.1.0";
 
+// Where the frozen model of a LoRA run comes from: a folder, whose weights have a fingerprint, or else a seed.
+struct Base {
+  std::string folder, fingerprint;
+  i64 seed = 0;
+};
+
 // All that a run is told. The folders below src/cli see only parts of it.
 struct Settings : TrainingConfig {
   std::string model_name = "tiny";
@@ -16,6 +22,8 @@ struct Settings : TrainingConfig {
   // starts, and what the loader adds to the number of each sequence.
   bool holds_out = false;
   i64 sequence_shift = 0;
+  std::string adapter, moved_base, base_name;
+  Base base;  // This is no flag either.
   SamplingConfig sampling;
   OutputConfig output;
   std::string resume_from;

@@ -101,6 +101,17 @@ void check_model(const ModelConfig& model, const std::string& where);
 // Such as "4608 or 5120", for a message about a value that is no multiple of something.
 std::string nearest_multiples(i64 value, i64 of);
 
+// With a rank above 0, the model is frozen, and small adapters are trained in its place. See src/model/lora.h.
+struct LoraConfig {
+  i64 rank = 0;
+  double alpha = 32;
+  std::string modules = {};  // The ends of the adapted modules' names, between commas. If it is empty, all are adapted.
+
+  bool is_on() const { return rank > 0; }
+  float scale() const { return static_cast<float>(alpha / rank); }
+};
+constexpr i64 most_lora_rank = 4096, most_lora_alpha = 1'000'000;
+
 // A step trains on batch_tokens tokens, cut into G micro-batches of B = micro_batch sequences of T = seq_len tokens.
 // None of these depends on the number of ranks. The ranks only share the micro-batches out, in rounds.
 struct DataConfig {
@@ -163,6 +174,7 @@ struct DeviceConfig {
 struct TrainingConfig {
   i64 seed = 42;
   ModelConfig model;
+  LoraConfig lora;
   DataConfig data;
   OptimizerConfig optimizer;
   ShardingConfig sharding;
@@ -183,11 +195,12 @@ struct SamplingConfig {
 enum class ExportType { fp32, bf16 };
 
 struct OutputConfig {
-  std::string folder, export_to, trace;
+  std::string folder, export_to, export_adapter_to, trace;
   ExportType export_type = ExportType::fp32;
   i64 checkpoint_every = 100, keep = 2, keep_every = 0;
   i64 val_every = 50, val_batches = 8;
 
+  bool exports() const { return !export_to.empty() || !export_adapter_to.empty(); }
   bool saves() const { return checkpoint_every > 0 || keep_every > 0; }
   bool is_milestone(i64 step) const { return keep_every > 0 && step % keep_every == 0; }
 };

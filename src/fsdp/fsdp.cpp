@@ -2,6 +2,8 @@
 // the two streams in step is the events: each wait below says what would go wrong without it.
 #include "src/fsdp/fsdp.h"
 
+#include <algorithm>
+
 static void expect(bool condition, const char* mistake, i64 unit) {
   if (!condition) throw Error("internal error: unit ", unit, " ", mistake, ".");
 }
@@ -12,33 +14,40 @@ Shards::Shards(Arena& arena, const Layout& layout, const ShardingConfig& wanted)
   // A lone rank's slices are the whole units, so copying its weights into buffers would only waste time.
   if (layout.ranks == 1) config.stage = std::min<i64>(config.stage, 2);
 
-  std::vector<i64> buffer_sizes = {0, 0};
+  std::vector<i64> weight_sizes = {0, 0}, gradient_sizes = {0, 0};  // Of each buffer.
   for (const Unit& unit : layout.units) {
     // This is all that sharding does to memory: a sliced array is N times shorter.
     const auto take = [&](i64 Bytes::*heading, Type type, bool sliced) {
       return arena.take(heading, type, 1, sliced ? unit.size / layout.ranks : unit.size);
     };
-    buffer_of.push_back(unit.resident ? std::ssize(buffer_sizes) : std::ssize(units) % 2);
-    units.push_back({
-        .weights = take(&Bytes::weights, config.weight_type(), config.slices_weights()),
-        .gradients = take(&Bytes::gradients, config.gradient_type(), config.slices_gradients()),
-        .master = config.has_master() ? take(&Bytes::optimizer, Type::f32, config.slices_optimizer()) : Tensor{},
-        .mean = take(&Bytes::optimizer, Type::f32, config.slices_optimizer()),
-        .variance = take(&Bytes::optimizer, Type::f32, config.slices_optimizer()),
-    });
+    UnitState state;
+    state.weights = take(&Bytes::weights, config.weight_type(), config.slices_weights());
+    if (!unit.frozen) {
+      state.gradients = take(&Bytes::gradients, config.gradient_type(), config.slices_gradients());
+      if (config.has_master()) state.master = take(&Bytes::optimizer, Type::f32, config.slices_optimizer());
+      state.mean = take(&Bytes::optimizer, Type::f32, config.slices_optimizer());
+      state.variance = take(&Bytes::optimizer, Type::f32, config.slices_optimizer());
+    }
+    buffer_of.push_back(unit.resident ? std::ssize(weight_sizes) : std::ssize(units) % 2);
+    units.push_back(state);
+
+    const i64 gradient_size = unit.frozen ? 0 : unit.size;
     if (unit.resident) {
-      buffer_sizes.push_back(unit.size);
+      weight_sizes.push_back(unit.size);
+      gradient_sizes.push_back(gradient_size);
     } else {
-      buffer_sizes[0] = buffer_sizes[1] = std::max(buffer_sizes[0], unit.size);
+      weight_sizes[0] = weight_sizes[1] = std::max(weight_sizes[0], unit.size);
+      gradient_sizes[0] = gradient_sizes[1] = std::max(gradient_sizes[0], gradient_size);
     }
   }
 
   const auto take_buffer = [&](i64 size) { return arena.take(&Bytes::buffers, config.weight_type(), 1, size); };
-  for (const i64 size : buffer_sizes) {
-    if (config.slices_weights()) weight_buffers.push_back(take_buffer(size));
-    gradient_buffers.push_back(take_buffer(size));
+  for (size_t i = 0; i < weight_sizes.size(); ++i) {
+    if (config.slices_weights()) weight_buffers.push_back(take_buffer(weight_sizes[i]));
+    gradient_buffers.push_back(take_buffer(gradient_sizes[i]));
   }
-  if (config.reduce == Reduce::ordered && layout.ranks > 1) received = take_buffer(buffer_sizes[0]);
+  if (config.reduce == Reduce::ordered && layout.ranks > 1)
+    received = take_buffer(std::min(weight_sizes[0], std::ranges::max(gradient_sizes)));
 }
 
 Fsdp::Fsdp(Device& its_device, Communicator& its_comm, const Layout& its_layout, const Shards& shards, i64 its_seed)
@@ -79,8 +88,7 @@ void Fsdp::prefetch(i64 unit) {
 
   // Compute may still be reading the weights that are in this buffer.
   device.wait(Stream::comm, buffer.free);
-  // In stage 0 every rank has updated all of the weights itself, so there is nothing to fetch.
-  if (config.slices_optimizer()) comm.all_gather(contents(buffer), state(unit, owned(unit)).weights);
+  if (gathers(layout.units[unit].frozen)) comm.all_gather(contents(buffer), state(unit, owned(unit)).weights);
   device.record(buffer.filled, Stream::comm);
 }
 
@@ -114,6 +122,7 @@ void Fsdp::forget_gathered() {
 // ---- Gradients ----
 
 Tensor Fsdp::acquire_gradient(i64 unit) {
+  if (layout.units[unit].frozen) return {};
   Buffer& buffer = gradient_buffer(unit);
   expect(!buffer.lent, "found its gradient buffer in use", unit);
   buffer.unit = unit;
@@ -127,6 +136,7 @@ Tensor Fsdp::acquire_gradient(i64 unit) {
 }
 
 void Fsdp::reduce_gradient(i64 unit) {
+  if (layout.units[unit].frozen) return;
   Buffer& buffer = gradient_buffer(unit);
   expect(buffer.lent && buffer.unit == unit, "has no gradient to reduce", unit);
   buffer.lent = false;
@@ -147,8 +157,8 @@ void Fsdp::reduce_gradient(i64 unit) {
 // But the sum is always ((g0 + g1) + g2) + ..., whichever ranks computed the terms, so its bits do not depend on N.
 void Fsdp::reduce_in_order(i64 unit, const Tensor& gradient) {
   const Range mine = owned(unit);
-  // The inbox has room for one ordinary unit, so a larger unit travels in several pieces. A lone rank receives only
-  // from itself, and leaves the gradient where it is.
+  // The inbox has room for one ordinary unit at most, so a larger unit travels in several pieces. A lone rank receives
+  // only from itself, and leaves the gradient where it is.
   const Tensor& inbox = comm.size() == 1 ? gradient : shards_.received;
   const i64 most = inbox.size() / comm.size();
   for (i64 done = 0; done < mine.size(); done += most) {

@@ -9,6 +9,8 @@
 //     2         sliced             sliced         whole
 //     3         sliced             sliced         sliced
 //
+// A frozen unit has only the last column.
+//
 // The model uses a unit like this:
 //
 //   prefetch(unit)                       start an all-gather of its weights into a buffer
@@ -68,13 +70,17 @@ class Fsdp {
   void forget_gathered();
 
   void begin_round(const Round& round) { round_ = round; }
-  Tensor acquire_gradient(i64 unit);  // It is zero, except in the parameters that are to be overwritten.
+  // The gradient is zero, except in the parameters that are to be overwritten. A frozen unit's is an empty tensor.
+  Tensor acquire_gradient(i64 unit);
   void reduce_gradient(i64 unit);
 
   // Every element has exactly one owner, in every stage. The owner sums that element's gradient, counts it in the
   // gradient's norm, and writes it to checkpoints.
   Range owned(i64 unit) const { return layout.slice(unit, comm.rank()); }
-  // The part that this rank's optimizer updates. In stage 0 every rank repeats all of that work.
+  // Does a rank write only its own slice of the weights, and gather the rest? In stage 0 every rank repeats the whole
+  // update. And below stage 3 it loads a frozen unit whole, once.
+  bool gathers(bool frozen) const { return frozen ? config.slices_weights() : config.slices_optimizer(); }
+  // The part of a trained unit that this rank's optimizer updates.
   Range updated(i64 unit) const { return config.slices_optimizer() ? owned(unit) : whole(unit); }
   // A range of a unit's state. The range counts from the start of the unit, however much of it this rank keeps.
   UnitState state(i64 unit, Range range) const;

@@ -8,6 +8,7 @@ Layout::Layout(std::vector<Unit> unplaced, i64 rank_count) : units(std::move(unp
     for (Parameter& parameter : unit.parameters) {
       parameter.id = next_id++;
       parameter_count += parameter.size();
+      if (!unit.frozen) trained_count += parameter.size();
     }
     i64 written = 0;  // Where the latest overwritten parameter ends.
     // With the decayed parameters first, the optimizer needs only one boundary to tell them from the rest.
@@ -25,11 +26,15 @@ Layout::Layout(std::vector<Unit> unplaced, i64 rank_count) : units(std::move(unp
     unit.size = round_up(unit.size, ranks * chunk_size);
     if (written < unit.size) unit.unwritten.push_back({written, unit.size});
   }
+  for (i64 unit = 0; unit < unit_count(); ++unit) {
+    if (!units[unit].frozen) trained.push_back(unit);
+  }
 }
 
-std::vector<Piece> Layout::pieces(i64 rank) const {
+std::vector<Piece> Layout::pieces(i64 rank, bool frozen) const {
   std::vector<Piece> found;
   for (i64 unit = 0; unit < unit_count(); ++unit) {
+    if (units[unit].frozen != frozen) continue;
     const Range range = rank < 0 ? Range{0, units[unit].size} : slice(unit, rank);
     for (const Parameter& parameter : units[unit].parameters) {
       const i64 first = std::max<i64>(range.begin - parameter.offset, 0);

@@ -22,11 +22,15 @@ struct Init {
 
 // How a model's files hold a parameter, where that differs from how we do.
 struct StoredForm {
-  const char* prefix = "";  // It goes before the name.
+  std::string prefix = {};  // It goes before the name.
   bool transposed = false;
   // A fused parameter is stored as several tensors. In the name of each, `fused` gives way to the part's word.
   const char* fused = "";
   std::vector<std::pair<const char*, i64>> parts = {};  // Each has that many of the rows, or of a vector's elements.
+
+  std::string name_of_part(std::string name, const char* word) const {
+    return name.replace(name.find(fused), std::string_view(fused).size(), word);
+  }
 };
 
 struct Parameter {
@@ -44,7 +48,7 @@ struct Parameter {
   i64 id = 0;      // Its place among all parameters, which selects its random numbers.
 
   i64 size() const { return rows * cols; }
-  Tensor view(const Tensor& unit) const { return unit.view(offset, padded_rows, cols); }
+  Tensor view(const Tensor& unit) const { return unit ? unit.view(offset, padded_rows, cols) : Tensor{}; }
 };
 
 // The elements from `begin` up to, but not including, `end`.
@@ -64,9 +68,10 @@ struct Piece {
 
 struct Unit {
   std::vector<Parameter> parameters;
-  bool resident = false;              // A resident unit is needed throughout a pass, so it has buffers of its own.
-  i64 decayed = 0;                    // The parameters with weight decay are placed first, and end here.
-  i64 size = 0;                       // In elements, with all padding.
+  bool resident = false;  // A resident unit is needed throughout a pass, so it has buffers of its own.
+  bool frozen = false;    // A frozen unit is not trained. It has weights, but no gradient and no optimizer state.
+  i64 decayed = 0;        // The parameters with weight decay are placed first, and end here.
+  i64 size = 0;           // In elements, with all padding.
   std::vector<Range> unwritten = {};  // All of it that lies outside the parameters that are `overwritten`.
 };
 
@@ -80,10 +85,12 @@ struct Layout {
   }
   i64 unit_count() const { return std::ssize(units); }
 
-  // The pieces of parameters that a rank owns, in all units and without padding. With no rank, all parameters whole.
-  std::vector<Piece> pieces(i64 rank = -1) const;
+  // The pieces of parameters that a rank owns, without padding, in the trained units or else in the frozen ones.
+  // With no rank, those units' parameters whole.
+  std::vector<Piece> pieces(i64 rank = -1, bool frozen = false) const;
 
   std::vector<Unit> units;
   i64 ranks;
-  i64 parameter_count = 0;  // In elements, without padding.
+  std::vector<i64> trained;                    // The units that are not frozen.
+  i64 parameter_count = 0, trained_count = 0;  // In elements, without padding.
 };

@@ -32,7 +32,7 @@ inline double learning_rate(const OptimizerConfig& config, i64 step) {
 inline void add_gradient_squares(const Fsdp& fsdp, Totals* totals) {
   // A rank counts only what it owns, even where it holds more. A copy that was counted on each rank would count N
   // times.
-  for (i64 unit = 0; unit < fsdp.layout.unit_count(); ++unit) {
+  for (const i64 unit : fsdp.layout.trained) {
     const Tensor mine = fsdp.state(unit, fsdp.owned(unit)).gradients;
     fsdp.device.run(SumSquares{.total = &totals->squares, .values = mine}, Stream::comm);
   }
@@ -52,7 +52,7 @@ inline void update_weights(Fsdp& fsdp, const OptimizerConfig& config, i64 step, 
   fsdp.device.run(ClipScale{.scale = scale, .totals = totals, .max_norm = static_cast<float>(config.clip)});
 
   const Random rounding = Random::of(fsdp.seed, Purpose::weight_rounding).at(step);
-  for (i64 unit = 0; unit < fsdp.layout.unit_count(); ++unit) {
+  for (const i64 unit : fsdp.layout.trained) {
     const Range range = fsdp.updated(unit);
     const UnitState state = fsdp.state(unit, range);
     fsdp.device.run(AdamW{.weights = state.weights,

@@ -22,8 +22,8 @@ Source random_weights(i64 seed, int threads) {
   };
 }
 
-void load_state(Fsdp& fsdp, State state, const Source& source) {
-  for (const Piece& piece : fsdp.layout.pieces(fsdp.config.slices_optimizer() ? fsdp.comm.rank() : -1)) {
+void load_state(Fsdp& fsdp, State state, const Source& source, bool frozen) {
+  for (const Piece& piece : fsdp.layout.pieces(fsdp.gathers(frozen) ? fsdp.comm.rank() : -1, frozen)) {
     std::vector<float> values(piece.count);
     source(piece, values);
     const UnitState held = fsdp.state(piece.unit, piece.in_unit());
@@ -39,17 +39,21 @@ std::vector<float> read_state(const Fsdp& fsdp, State state, i64 unit, Range ran
 
 // Each chunk is hashed with a key that stands for its place in its parameter, and the hashes are added as integers.
 // Slices begin at whole chunks and addition commutes, so it does not matter which rank hashed which chunk.
+u64 hash_piece(const Piece& piece, State state, std::span<const float> values) {
+  const Random keys = Random::of(static_cast<u64>(state), Purpose::weights_hash).at(piece.parameter->id);
+  u64 sum = 0;
+  for (i64 i = 0; i < piece.count; i += chunk_size) {
+    const i64 bytes = std::min(chunk_size, piece.count - i) * size_of(Type::f32);
+    sum += XXH3_64bits_withSeed(&values[i], bytes, keys.at(piece.first + i).bits);
+  }
+  return sum;
+}
+
 std::string hash_state(const Fsdp& fsdp, std::initializer_list<State> states) {
   u64 mine = 0, sum = 0;
   for (const Piece& piece : fsdp.layout.pieces(fsdp.comm.rank())) {
-    for (const State state : states) {
-      const std::vector<float> values = read_state(fsdp, state, piece.unit, piece.in_unit());
-      const Random keys = Random::of(static_cast<u64>(state), Purpose::weights_hash).at(piece.parameter->id);
-      for (i64 i = 0; i < piece.count; i += chunk_size) {
-        const i64 bytes = std::min(chunk_size, piece.count - i) * size_of(Type::f32);
-        mine += XXH3_64bits_withSeed(&values[i], bytes, keys.at(piece.first + i).bits);
-      }
-    }
+    for (const State state : states)
+      mine += hash_piece(piece, state, read_state(fsdp, state, piece.unit, piece.in_unit()));
   }
   for (const u64 part : fsdp.comm.host().collect(mine)) sum += part;
   return hex(sum);

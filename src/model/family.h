@@ -80,7 +80,12 @@ struct Room {
   Tensor take_f32(i64 cols) const { return arena.take(&Bytes::activations, Type::f32, shape.B * shape.T, cols); }
 };
 
-// One block's backward pass.
+// A block hands its operations to this. It passes them straight on to the device, unless LoRA has something to add.
+struct Runner {
+  std::function<void(const Op&)> run;
+};
+
+// One block's backward pass. The gradients of frozen weights are empty tensors, which the operations then skip.
 struct BlockBackward {
   i64 layer;
   Tensors weights, gradients;
@@ -107,8 +112,9 @@ class Family {
   virtual void take_activations(const Room& room) = 0;
 
   // `again` means that the block is being recomputed for its backward pass, which does not need its output.
-  virtual Residual forward(Device& device, i64 layer, const Tensors& weights, const Residual& x, bool again) const = 0;
-  virtual void backward(Device& device, const BlockBackward& pass) const = 0;
+  virtual Residual forward(const Runner& device, i64 layer, const Tensors& weights, const Residual& x,
+                           bool again) const = 0;
+  virtual void backward(const Runner& device, const BlockBackward& pass) const = 0;
 };
 
 std::unique_ptr<Family> make_gpt2(const ModelConfig& config);
@@ -122,7 +128,7 @@ inline std::unique_ptr<Family> make_family(const ModelConfig& config) {
 constexpr i64 root_unit = 0;
 constexpr i64 block_unit(i64 layer) { return layer + 1; }
 
-inline Layout make_layout(const ModelConfig& config, i64 ranks) {
+inline std::vector<Unit> make_units(const ModelConfig& config) {
   const std::unique_ptr<Family> family = make_family(config);
   std::vector<Unit> units(block_unit(config.layers));
   const auto collect = [&](i64 unit, const std::string& prefix) -> Tensors {
@@ -143,5 +149,8 @@ inline Layout make_layout(const ModelConfig& config, i64 ranks) {
   // buffers.
   const Parameter head = table("lm_head.weight", config.vocab, config.padded_vocab(), config.width, true);
   if (!config.tied) units.push_back({.parameters = {head}, .resident = true});
-  return {std::move(units), ranks};
+  return units;
 }
+
+// Of the model by itself, without any adapters.
+inline Layout make_layout(const ModelConfig& config, i64 ranks) { return {make_units(config), ranks}; }

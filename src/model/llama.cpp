@@ -132,7 +132,8 @@ class Llama final : public Family {
   // ---- The two passes. w holds the block's weights, d their gradients, and s its saved activations. ----
 
   // clang-format off
-  Residual forward(Device& device, i64 layer, const Tensors& weights, const Residual& x, bool again) const override {
+  Residual forward(const Runner& device, i64 layer, const Tensors& weights, const Residual& x,
+                   bool again) const override {
     const Block w = block(weights);
     const Saved& s = saved_[layer % saved_.size()];
 
@@ -156,7 +157,7 @@ class Llama final : public Family {
     return {.in = s.middle, .branch = branch_};
   }
 
-  void backward(Device& device, const BlockBackward& pass) const override {
+  void backward(const Runner& device, const BlockBackward& pass) const override {
     const Block w = block(pass.weights), d = block(pass.gradients);
     const Saved& s = saved_[pass.layer % saved_.size()];
     // The MLP's gradients are used up before attention's begin, so the two halves share their scratch.

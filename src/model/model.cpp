@@ -24,6 +24,7 @@ Arena Activations::arrange(i64 B, i64 T, const Tensor& positions) {
   for (Tensor& input : residual) input = room.take(model.width);
   for (Tensor* tensor : {&normed, &d_residual, &d_normed}) *tensor = room.take(model.width);
   normed_stats = room.take_f32(2);
+  adapter_scratch = room.take(adapter_scratch_width(*family, config_.lora));
   // All M rows of logits could outweigh every other activation. This many let the head's products run at full speed.
   const i64 rows = std::min<i64>(B * T, config_.device.is_gpu() ? 8192 : 512);
   logits = arena.take(&Bytes::activations, room.type, rows, model.padded_vocab());
@@ -46,6 +47,7 @@ Root Model::forward(const Tensor& tokens, const Tensor& positions) {
   fsdp_.prefetch(root_unit);
   fsdp_.prefetch(block_unit(0));
   const Root root = family_.root(weights_of(root_unit));
+  adapters_.acquire(a_.adapter_scratch);
 
   // Embedding: (B, T) tokens -> (M, C).
   Residual x{.in = a_.residual[0]};
@@ -59,7 +61,8 @@ Root Model::forward(const Tensor& tokens, const Tensor& positions) {
   // After the last block comes the head's unit, if it has one.
   for (i64 l = 0; l < L; ++l) {
     if (l + 1 < L || !config_.model.tied) fsdp_.prefetch(block_unit(l + 1));
-    x = family_.forward(device_, l, weights_of(block_unit(l)), x, false);
+    const Tensor weights = fsdp_.acquire(block_unit(l));
+    x = family_.forward(adapters_.runner(l, weights), l, tensors_in(block_unit(l), weights), x, false);
     x.sum = a_.residual[l + 1];
     fsdp_.release(block_unit(l));
   }
@@ -87,7 +90,7 @@ void Model::head(const Root& root, const Root* d_root, const Batch& batch, Exact
 
   // The step's loss is a mean over all of its tokens. Dividing here leaves the ranks nothing to do but add.
   // If some targets do not count, as in conversations, the update makes up for that: see Totals::recount.
-  const float gradient_scale = d_weight ? static_cast<float>(1.0 / config_.data.batch_tokens) : 0;
+  const float gradient_scale = d_root ? static_cast<float>(1.0 / config_.data.batch_tokens) : 0;
   const HeadRows all(device_, a_, batch);
   for (i64 first = 0; first < all.in.rows; first += a_.logits.rows) {
     const i64 rows = std::min(a_.logits.rows, all.in.rows - first);
@@ -98,7 +101,7 @@ void Model::head(const Root& root, const Root* d_root, const Batch& batch, Exact
                              .targets = batch.targets.slice(first, rows),
                              .vocab = config_.model.vocab,
                              .gradient_scale = gradient_scale});
-    if (!d_weight) continue;
+    if (!d_root) continue;
     // The cross-entropy has replaced the logits by their gradient.
     device_.run(LinearBackward{.d_in = all.d_in.row_range(first, rows),
                                .d_weight = d_weight,
@@ -131,16 +134,17 @@ void Model::backward(const Root& root, const Root& d_root, const Batch& batch) {
   // block computes, the weights of the block below it arrive and the gradient of the block above it leaves.
   for (i64 l = L - 1; l >= 0; --l) {
     const Tensor weights = fsdp_.acquire(block_unit(l));
+    const Runner runner = adapters_.runner(l, weights);
     // With recomputation all blocks save into the same memory, where only the last block's activations are left.
     if (config_.sharding.recompute == Recompute::block && l + 1 < L) {
-      family_.forward(device_, l, tensors_in(block_unit(l), weights), {.in = a_.residual[l]}, true);
+      family_.forward(runner, l, tensors_in(block_unit(l), weights), {.in = a_.residual[l]}, true);
     }
-    family_.backward(device_, {.layer = l,
-                               .weights = tensors_in(block_unit(l), weights),
-                               .gradients = gradients_of(block_unit(l)),
-                               .input = a_.residual[l],
-                               .d_residual = a_.d_residual,
-                               .d_normed = a_.d_normed});
+    family_.backward(runner, {.layer = l,
+                              .weights = tensors_in(block_unit(l), weights),
+                              .gradients = gradients_of(block_unit(l)),
+                              .input = a_.residual[l],
+                              .d_residual = a_.d_residual,
+                              .d_normed = a_.d_normed});
     fsdp_.release(block_unit(l));
     // Block l - 2 takes the buffer that was just released. Its gather goes before the gradient, because compute needs
     // those weights before it needs the gradient's buffer again.
@@ -149,6 +153,7 @@ void Model::backward(const Root& root, const Root& d_root, const Batch& batch) {
   }
 
   // The embedding.
+  if (!d_root.token_table) return;  // It is frozen.
   device_.run(EmbeddingBackward{.d_token_table = d_root.token_table,
                                 .d_position_table = d_root.position_table,
                                 .d_out = a_.d_residual,
@@ -158,18 +163,25 @@ void Model::backward(const Root& root, const Root& d_root, const Batch& batch) {
                                 .position_order = batch.position_order});
 }
 
+void Model::release_root() {
+  fsdp_.release(root_unit);
+  adapters_.release();
+}
+
 void Model::train(const Batch& batch, ExactSum* loss) {
   const Root root = forward(batch.tokens, batch.positions);
   const Root d_root = family_.root(gradients_of(root_unit));
+  adapters_.acquire_gradient();
   head(root, &d_root, batch, loss);
   backward(root, d_root, batch);
-  fsdp_.release(root_unit);
+  release_root();
   fsdp_.reduce_gradient(root_unit);
+  adapters_.reduce_gradient();
 }
 
 void Model::evaluate(const Batch& batch, ExactSum* loss) {
   head(forward(batch.tokens, batch.positions), nullptr, batch, loss);
-  fsdp_.release(root_unit);
+  release_root();
 }
 
 Tensor Model::predict(const Tensor& tokens, i64 position) {
@@ -178,6 +190,6 @@ Tensor Model::predict(const Tensor& tokens, i64 position) {
   const Tensor weight = config_.model.tied ? root.token_table : head_in(fsdp_.acquire(head_unit()));
   device_.run(Linear{.out = logits, .in = a_.normed.row_range(position, 1), .weight = weight});
   if (!config_.model.tied) fsdp_.release(head_unit());
-  fsdp_.release(root_unit);
+  release_root();
   return logits;
 }

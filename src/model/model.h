@@ -6,7 +6,7 @@
 
 #include "src/fsdp/fsdp.h"
 #include "src/model/batch.h"
-#include "src/model/family.h"
+#include "src/model/lora.h"
 
 // The memory that a pass works in. Sharding does not shrink it: every rank computes whole micro-batches.
 class Activations {
@@ -23,6 +23,7 @@ class Activations {
   Tensor normed, normed_stats;     // (M, C) and (M, 2): the final norm's output.
   Tensor logits;                   // (some of the M rows, V)
   Tensor d_residual, d_normed;     // (M, C)
+  Tensor adapter_scratch;
 
  private:
   TrainingConfig config_;
@@ -32,7 +33,12 @@ class Activations {
 class Model {
  public:
   Model(Fsdp& fsdp, Activations& activations, const TrainingConfig& config)
-      : device_(fsdp.device), fsdp_(fsdp), a_(activations), family_(*activations.family), config_(config) {
+      : device_(fsdp.device),
+        fsdp_(fsdp),
+        a_(activations),
+        family_(*activations.family),
+        config_(config),
+        adapters_(fsdp, config) {
     family_.upload_constants(device_);
   }
 
@@ -48,6 +54,7 @@ class Model {
   Root forward(const Tensor& tokens, const Tensor& positions = {});
   void head(const Root& root, const Root* d_root, const Batch& batch, ExactSum* loss);
   void backward(const Root& root, const Root& d_root, const Batch& batch);
+  void release_root();
 
   // These borrow a unit's flat array from the engine, and find the family's tensors in it.
   Tensors weights_of(i64 unit) { return tensors_in(unit, fsdp_.acquire(unit)); }
@@ -63,4 +70,5 @@ class Model {
   Activations& a_;
   const Family& family_;
   const TrainingConfig& config_;
+  Adapters adapters_;  // These do nothing without LoRA.
 };

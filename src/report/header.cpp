@@ -21,6 +21,11 @@ std::vector<std::string> header_lines(const Settings& settings, const Backend& b
                       named["reduce"].get<std::string>(), " reduction, ", named["precision"].get<std::string>()));
   lines.push_back(cat("model     ", settings.model_name, ": ", with_commas(plan.parameters), " parameters, ",
                       model.layers, " layers, width ", model.width, ", vocabulary ", model.vocab));
+  if (const LoraConfig& lora = settings.lora; lora.is_on()) {
+    lines.push_back(cat("LoRA      rank ", lora.rank, ", alpha ", lora.alpha, ", on ",
+                        lora.modules.empty() ? "every matrix of the blocks" : lora.modules, ": ",
+                        with_commas(plan.trained_parameters), " parameters are trained"));
+  }
   lines.push_back(cat("memory    ", in_bytes(plan.bytes.total()), " a rank, of which state ",
                       in_bytes(plan.bytes.lasting()), " (unsharded: ", in_bytes(baseline.total()), " and ",
                       in_bytes(baseline.lasting()), ")"));

@@ -44,6 +44,7 @@ void Log::start(const Backend& backend, const Origin& origin, const Data& data, 
   const i64 ranks = trainer_.comm.size();
   record({{"event", "start"},
           {"parameters", trainer_.layout.parameter_count},
+          {"trained_parameters", trainer_.layout.trained_count},
           {"ranks", ranks},
           {"stage", named["stage"]},
           {"device", named["device"]},
@@ -116,7 +117,7 @@ void Log::end(i64 step, Health health, const std::string& weights_hash, const st
           {"bytes_per_rank", to_json(trainer_.memory.arena.used)},
           {"wire_bytes_per_step", wire_bytes_as_json(wire_bytes)}});
 
-  const bool is_default = settings_.model_name == "tiny" && settings_.data.train.empty();
+  const bool is_default = settings_.model_name == "tiny" && settings_.data.train.empty() && !settings_.lora.is_on();
   if (is_default && steps == 200 && settings_.optimizer.steps == 200 && health == Health::sound)
     say(explain_demonstration(last_loss_));
   const double waited = timeline_.seconds_waited();

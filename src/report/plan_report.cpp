@@ -67,6 +67,7 @@ Budget planned_budget(const Settings& settings, i64 memory, i64 ranks) {
 void print_json(const Settings& settings, i64 ranks, i64 memory) {
   const Plan plan = make_plan(settings, ranks);
   OrderedJson json{{"parameters", plan.parameters},
+                   {"trained_parameters", plan.trained_parameters},
                    {"bytes_per_rank", to_json(plan.bytes)},
                    {"wire_bytes_per_step", wire_bytes_as_json(plan.wire_bytes)}};
   json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
@@ -83,7 +84,7 @@ void print_outlook(const Settings& settings, i64 ranks, i64 limit, bool batch_is
   const Plan plan = make_plan(settings, ranks);
   const DataConfig& data = settings.data;
   const bool on_gpu = settings.device.is_gpu();
-  std::cout << "\nA checkpoint takes " << in_bytes(12.0 * plan.parameters) << ".\n";
+  std::cout << "\nA checkpoint takes " << in_bytes(12.0 * plan.trained_parameters) << ".\n";
   if (plan.bytes.attention_scratch > 0) {
     std::cout << "cuDNN's scratch is "
               << (settings.device.card.capability == 0 ? "the most that any kind of card" : "what this card")
@@ -91,7 +92,7 @@ void print_outlook(const Settings& settings, i64 ranks, i64 limit, bool batch_is
   }
 
   const double rate = !on_gpu ? 50e9 : settings.sharding.weight_type() == Type::bf16 ? 400e12 : 40e12;
-  const double passes = settings.sharding.recompute == Recompute::block ? 4.0 / 3 : 1;
+  const double passes = settings.sharding.recompute == Recompute::none ? 1 : settings.lora.is_on() ? 1.5 : 4.0 / 3;
   const double seconds = passes * flops_per_token(settings) * data.rounds(ranks) * data.micro_batch_tokens() / rate;
   const i64 steps = settings.optimizer.steps;  // One epoch of data that is not there yet comes out as one step.
   const std::string total = cat(", ", duration(std::min(seconds * steps, 1e15)), " for ", steps, " steps");

@@ -116,7 +116,7 @@ void Saver::finish(i64 step, Exporter& exporter, const CommandLine& line) {
   if (standing.health == Health::diverged && settings_.optimizer.steps > 0) {
     report_end(step, standing.health);
     throw agreed(Error("the run has diverged: at step ", step, ", ", watch_.evidence(), ". ",
-                       output.export_to.empty() ? "" : "Nothing was exported. ",
+                       output.exports() ? "Nothing was exported. " : "",
                        fsdp_.comm.host().ask_leader([&] { return way_back(line); })));
   }
 

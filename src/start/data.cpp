@@ -176,7 +176,7 @@ void Data::check_tokens(const Settings& settings, int ranks, Notices& notices) c
 }
 
 // Each file comes from the first of these that has it: the folder of the conversations, which says how the model is
-// taught to chat and to stop; the checkpoint's copy; the model's folder; and the tokenizer's.
+// taught to chat and to stop; the checkpoint's copy, or else the adapter's folder and the model's; and the tokenizer's.
 void Data::read_tokenizer_files(const Origin& origin, const Settings& settings, bool data_suits_model) {
   constexpr const char* chat_names[] = {"chat_template.jinja", "generation_config.json", "tokenizer_config.json",
                                         "special_tokens_map.json"};
@@ -184,6 +184,7 @@ void Data::read_tokenizer_files(const Origin& origin, const Settings& settings, 
   const bool learns_new_chats = is_new && train.row_length() > 0 && settings.optimizer.steps > 0;
   if (data_suits_model && (learns_new_chats || !has_copy))
     add_missing(tokenizer_files, settings.chat_folder, chat_names);
+  if (!has_copy) add_missing(tokenizer_files, settings.adapter, chat_names);
   // A template may also lie inside tokenizer_config.json. transformers would prefer a file from elsewhere to that.
   const bool template_is_inside = !tokenizer_files.contains(chat_names[0]) &&
                                   settings_in(tokenizer_files, "tokenizer_config.json").contains("chat_template");

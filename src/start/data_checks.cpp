@@ -44,7 +44,7 @@ void Data::check_change(const Origin& origin, const Settings& settings, Notices&
 // there now may be another.
 void check_borrowed_tokenizer(const Origin& origin, const Settings& settings) {
   if (!origin.checkpoint || origin.checkpoint->manifest.standing) return;
-  if (settings.output.export_to.empty() || settings.trust_data) return;
+  if (!settings.output.exports() || settings.trust_data) return;
   const Settings& saved = origin.saved;
   if (saved.data.train.empty() || files_matching(saved.data.train).empty()) return;
   const fs::path folder = fs::path(files_matching(saved.data.train)[0]).parent_path();

@@ -2,7 +2,7 @@
 
 #include <sys/stat.h>
 
-#include "src/model/family.h"
+#include "src/model/lora.h"
 #include "src/store/shelf.h"
 
 namespace {
@@ -45,18 +45,25 @@ Growth checkpoints_to_fit(const Settings& settings, const Origin& origin) {
 
 void require_room_for_outputs(const Settings& settings, const Origin& origin, const Data& data) {
   const OutputConfig& output = settings.output;
+  const auto trained = static_cast<double>(make_layout(settings, 1).trained_count);
   const auto parameters = static_cast<double>(make_layout(settings.model, 1).parameter_count);
   double tokenizer_bytes = 0;
   for (const auto& [name, contents] : data.tokenizer_files) tokenizer_bytes += static_cast<double>(contents.size());
-  const double checkpoint_bytes = 12 * parameters + tokenizer_bytes;
-  const double export_bytes = parameters * size_of(settings.export_type()) + tokenizer_bytes;
+  const double checkpoint_bytes = 12 * trained + tokenizer_bytes;
 
   const Growth growth = checkpoints_to_fit(settings, origin);
   require_room(output.folder, checkpoint_bytes * growth.at_most, counted(growth.at_most, "checkpoint"),
                "Free some space, lower --keep, or name another --out.");
-  if (output.export_to.empty()) return;
-  const i64 beside = share_a_disk(output.folder, output.export_to) ? growth.at_the_end : 0;
-  require_room(output.export_to, export_bytes + checkpoint_bytes * beside,
-               beside > 0 ? cat("the export and ", counted(beside, "checkpoint")) : "the export",
-               "Free some space, or name a folder on another disk for --export.");
+
+  const std::pair<std::string, double> exports[] = {
+      {output.export_to, parameters * size_of(settings.export_type()) + tokenizer_bytes},
+      {output.export_adapter_to, trained * size_of(Type::f32) + tokenizer_bytes}};
+  for (const auto& [folder, its_bytes] : exports) {
+    if (folder.empty()) continue;
+    const i64 beside = share_a_disk(output.folder, folder) ? growth.at_the_end : 0;
+    double needed = checkpoint_bytes * beside;
+    for (const auto& [other, bytes] : exports) needed += share_a_disk(folder, other) ? bytes : 0;
+    require_room(folder, needed, beside > 0 ? cat("the export and ", counted(beside, "checkpoint")) : "the export",
+                 "Free some space, or name a folder on another disk for the export.");
+  }
 }

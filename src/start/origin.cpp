@@ -4,7 +4,7 @@
 #include "src/start/origin.h"
 
 #include "src/data/vocabulary.h"
-#include "src/model/family.h"
+#include "src/model/lora.h"
 #include "src/store/export_folder.h"
 #include "src/store/same_files.h"
 #include "src/store/shelf.h"
@@ -37,17 +37,6 @@ void adopt_config(Settings& settings, const fs::path& folder) {
   });
 }
 
-// Opens a checkpoint, or a run's newest one. Returns nothing if the path is neither. It changes nothing there.
-std::optional<Checkpoint> open_checkpoint_or_run(Group& world, const fs::path& path, Notices& notices) {
-  const std::string kind = world.ask_leader([&] {
-    if (is_there(path / "manifest.json") || is_there(path / "rank_00000.safetensors")) return "checkpoint";
-    return is_there(checkpoints_of(path)) ? "run" : "";
-  });
-  std::vector<fs::path> damaged;
-  if (kind == "run") return find_checkpoint(world, path, damaged, notices);
-  return kind.empty() ? std::nullopt : std::optional(open_checkpoint(world, path));
-}
-
 // A run may export into its own folder, and then train on.
 void refuse_if_ambiguous(const fs::path& folder) {
   const std::vector<i64> steps = list_checkpoints(folder);
@@ -73,6 +62,16 @@ void refuse_if_ambiguous(const fs::path& folder) {
 
 }  // namespace
 
+std::optional<Checkpoint> open_checkpoint_or_run(Group& world, const fs::path& path, Notices& notices) {
+  const std::string kind = world.ask_leader([&] {
+    if (is_there(path / "manifest.json") || is_there(path / "rank_00000.safetensors")) return "checkpoint";
+    return is_there(checkpoints_of(path)) ? "run" : "";
+  });
+  std::vector<fs::path> damaged;
+  if (kind == "run") return find_checkpoint(world, path, damaged, notices);
+  return kind.empty() ? std::nullopt : std::optional(open_checkpoint(world, path));
+}
+
 Origin::Origin(Group& world, const CommandLine& line, Settings& settings, Notices& notices)
     : arguments(line.arguments) {
   const fs::path out = settings.output.folder;
@@ -88,6 +87,7 @@ Origin::Origin(Group& world, const CommandLine& line, Settings& settings, Notice
       open_model(world, settings, notices);
     }
   }
+  settle_lora(world, settings, notices);
   if (!resumed)
     settings.holds_out = record.holds_out.value_or(settings.data.val.empty() && settings.output.val_every > 0);
   if (standing.health == Health::diverged && (!resumed || branched))
@@ -98,7 +98,7 @@ void Origin::use(Group& world, Checkpoint found) {
   const Manifest& manifest = found.manifest;
   world.agree([&] {
     saved = restore_settings(found.folder / "manifest.json", manifest.settings);
-    found.require_cover(make_layout(saved.model, 1));
+    found.require_cover(make_layout(saved, 1));
     // The checkpoint's own copy takes the place of the folder that the tokenizer first came from.
     if (manifest.standing && saved.tokenizer != byte_tokenizer)
       saved.tokenizer = holds_vocabulary(found.tokenizer_folder()) ? fs::canonical(found.tokenizer_folder()) : "";
@@ -188,19 +188,25 @@ void Origin::open_model(Group& world, Settings& settings, Notices& notices) {
     settings.chat_folder = saved.chat_folder;
     settings.model_name = fs::canonical(path);
   });
-  if (!pretrained) return;
-  world.require_same({{"the number of files in " + path.string(), cat(pretrained->files.size())}},
-                     "Give every host the same files.");
-  for (const fs::path& file : pretrained->files) require_same_contents(world, file);
+  if (pretrained) require_same_files(world, path, pretrained->files);
+}
+
+void Origin::load_checkpoint(Fsdp& fsdp) const {
+  for (const auto& [state, suffix] : saved_states) {
+    if (resumed || state == State::master) load_state(fsdp, state, checkpoint->source(state));
+  }
 }
 
 void Origin::load(Fsdp& fsdp, int threads) const {
   fsdp.comm.host().agree([&] {
-    for (const auto& [state, suffix] : saved_states) {
-      if (checkpoint && (resumed || state == State::master)) load_state(fsdp, state, checkpoint->source(state));
-    }
-    if (pretrained)
+    if (fsdp.layout.units[root_unit].frozen) {
+      load_with_lora(fsdp, threads);
+    } else if (checkpoint) {
+      load_checkpoint(fsdp);
+    } else if (pretrained) {
       load_state(fsdp, State::master, [&](const Piece& piece, auto values) { pretrained->read(piece, values); });
-    if (!checkpoint && !pretrained) load_state(fsdp, State::master, random_weights(fsdp.seed, threads));
+    } else {
+      load_state(fsdp, State::master, random_weights(fsdp.seed, threads));
+    }
   });
 }

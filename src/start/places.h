@@ -34,6 +34,7 @@ inline void refuse_if_used(const fs::path& output, const std::vector<fs::path>& 
 inline void refuse_if_input(const fs::path& output, const Origin& origin, const Data& data) {
   if (!is_there(output)) return;
   if (origin.pretrained) refuse_if_used(output, origin.pretrained->files);
+  if (origin.adapter) refuse_if_used(output, origin.adapter->files);
   for (const Corpus* corpus : {&data.train, &data.val})
     refuse_if_used(output, {corpus->paths().begin(), corpus->paths().end()});
 }

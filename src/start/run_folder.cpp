@@ -28,7 +28,9 @@ void check_trace(const OutputConfig& output) {
   for (const char* name : {"metrics.jsonl", lock_name, run_record_name})
     refuse_if_used(output.trace, {fs::path(output.folder) / name});
   for (const std::string& name : export_names()) {
-    if (!output.export_to.empty()) refuse_if_used(output.trace, {fs::path(output.export_to) / name});
+    for (const fs::path folder : {output.export_to, output.export_adapter_to}) {
+      if (!folder.empty()) refuse_if_used(output.trace, {folder / name});
+    }
   }
   const File writable(output.trace, File::Mode::append);
   if (writable.size() > 0 && !File(output.trace, File::Mode::read).read_start(64).starts_with(trace_start))

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "src/base/words.h"
-#include "src/store/hugging_face.h"
+#include "src/store/peft.h"
 
 namespace {
 
@@ -38,7 +38,8 @@ fs::path beside(const fs::path& folder) { return cat(fs::canonical(folder).strin
 }  // namespace
 
 std::vector<std::string> export_names() {
-  std::vector<std::string> names = {"config.json", "model.safetensors"};
+  std::vector<std::string> names = {model_export.config, model_export.weights, adapter_export.config,
+                                    adapter_export.weights, adapter_config_name};
   names.insert(names.end(), std::begin(tokenizer_file_names), std::end(tokenizer_file_names));
   return names;
 }
@@ -53,13 +54,17 @@ std::optional<ExportRecord> read_export_record(const Json& config) {
   }
 }
 
-ExportFolder::ExportFolder(fs::path path)
-    : path_(std::move(path)), hidden_(path_ / hidden_name), staged_(hidden_ / "new"), created_(!is_there(path_)) {
+ExportFolder::ExportFolder(fs::path path, ExportKind kind)
+    : kind_(kind),
+      path_(std::move(path)),
+      hidden_(path_ / hidden_name),
+      staged_(hidden_ / "new"),
+      created_(!is_there(path_)) {
   make_folder(path_);
   lock();
   // A staged export is whole once it has its config.json. Older releases staged in the hidden folder itself.
   for (const fs::path& staged : {staged_, hidden_}) {
-    if (is_there(staged / "config.json") && !is_there(path_ / "config.json")) move_files(staged);
+    if (is_there(staged / kind_.config) && !is_there(path_ / kind_.config)) move_files(staged);
   }
   std::error_code ignored;
   fs::remove_all(beside(path_), ignored);
@@ -71,8 +76,7 @@ ExportFolder::ExportFolder(fs::path path)
 
 ExportFolder::~ExportFolder() {
   std::error_code ignored;
-  const bool is_half_moved =
-      fs::exists(staged_ / "config.json", ignored) && !fs::exists(path_ / "config.json", ignored);
+  const bool is_half_moved = fs::exists(staged_ / kind_.config, ignored) && !fs::exists(path_ / kind_.config, ignored);
   if (is_half_moved || !lock_ || !lock_->is_still_named()) return;
   fs::remove_all(staged_, ignored);
   lock_.reset();  // NFS keeps a folder for as long as a file in it is open.
@@ -91,7 +95,7 @@ void ExportFolder::lock() {
               "another folder.");
 }
 
-Json ExportFolder::config() const { return config_in(path_ / "config.json"); }
+Json ExportFolder::config() const { return config_in(path_ / kind_.config); }
 
 // transformers passes our keys on when it saves a model, but it adds its version, which we leave out.
 bool ExportFolder::holds_old_export() const {
@@ -100,7 +104,7 @@ bool ExportFolder::holds_old_export() const {
 }
 
 void ExportFolder::adopt_old_export(const Standing& standing) {
-  adopted_ = {standing, {{"model.safetensors", checksum_of_file(path_ / "model.safetensors")}}, to_text(config())};
+  adopted_ = {standing, {{kind_.weights, checksum_of_file(path_ / kind_.weights)}}, to_text(config())};
 }
 
 std::optional<ExportRecord> ExportFolder::record() const {
@@ -116,9 +120,11 @@ std::optional<ExportRecord> ExportFolder::inspect(const TokenizerFiles& files) {
                 "changed since, and it is not known to be this run's. Name another folder or, if that model is no ",
                 "longer needed, remove its files: ", removal_command(path_));
   }
+  if (is_there(path_ / (files.contains(adapter_config_name) ? model_export.config : adapter_config_name)))
+    throw Error(path_.string(), " cannot hold both a model and an adapter, and has the other. Name another folder.");
   for (const std::string& name : export_names()) {
     const fs::path file = path_ / name;
-    if (!is_there(file) || (ours && name == "config.json")) continue;
+    if (!is_there(file) || (ours && name == kind_.config)) continue;
     const bool is_listed = ours && ours->checksums.contains(name);
     if (is_listed && ours->checksums.at(name) == checksum_of_file(file)) continue;
     if (files.contains(name) && files.at(name) == read_file(file, most_json_bytes)) continue;
@@ -131,13 +137,13 @@ std::optional<ExportRecord> ExportFolder::inspect(const TokenizerFiles& files) {
 fs::path ExportFolder::begin() {
   lock();
   make_folder(staged_);
-  return staged_ / "model.safetensors";
+  return staged_ / kind_.weights;
 }
 
 std::string ExportFolder::stage(Json config, const Standing& standing, const std::string& weights_checksum,
                                 const TokenizerFiles& files) {
   const std::optional<ExportRecord> earlier = record();
-  Json checksums = {{"model.safetensors", weights_checksum}};
+  Json checksums = {{kind_.weights, weights_checksum}};
   for (const auto& [name, contents] : files) {
     write_file(staged_ / name, contents);
     // A file that was in the folder already, as the tokenizer's own, stays its owner's.
@@ -152,7 +158,7 @@ std::string ExportFolder::stage(Json config, const Standing& standing, const std
   config[record_key] = {{"standing", shown}, {"files", checksums}};
   const std::string identity = identity_of(config);
   config[record_key]["checksum"] = identity;
-  write_file(staged_ / "config.json", to_text(config, 2) + "\n");
+  write_file(staged_ / kind_.config, to_text(config, 2) + "\n");
   return identity;
 }
 
@@ -189,18 +195,22 @@ bool ExportFolder::trade_places() {
 // Otherwise the files move one by one. Without its config.json the folder is no model, so that goes first and comes
 // back last. After a kill, a second call carries on from where the first was.
 void ExportFolder::move_files(const fs::path& staged) {
-  if (is_there(path_ / "config.json")) rename_durably(path_ / "config.json", hidden_ / "replaced");
+  if (is_there(path_ / kind_.config)) rename_durably(path_ / kind_.config, hidden_ / "replaced");
   const std::set<std::string> earlier = names_in(config_in(hidden_ / "replaced"));
-  const std::set<std::string> present = names_in(config_in(staged / "config.json"));
+  const std::set<std::string> present = names_in(config_in(staged / kind_.config));
+  // An adapter opens without our record, so its weights also go first and come back last.
+  const bool has_weights = is_there(staged / kind_.weights);
+  if (has_weights) fs::remove(path_ / kind_.weights);
   for (const std::string& name : export_names()) {
-    if (name == "config.json") continue;
+    if (name == kind_.config || name == kind_.weights) continue;
     if (is_there(staged / name)) {
       rename_durably(staged / name, path_ / name);
     } else if (earlier.contains(name) && !present.contains(name)) {
       fs::remove(path_ / name);  // That model's tokenizer is not this one's.
     }
   }
-  rename_durably(staged / "config.json", path_ / "config.json");
+  if (has_weights) rename_durably(staged / kind_.weights, path_ / kind_.weights);
+  rename_durably(staged / kind_.config, path_ / kind_.config);
 }
 
 std::string removal_command(const fs::path& folder) {

@@ -2,11 +2,19 @@
 //
 // An export's config.json records the checksum of every file that we wrote, and its own. A file that does not match is
 // somebody else's. A new export is written in a hidden folder, and moves into place only when it is whole.
+// PEFT warns of any key that it does not know, so an adapter's export has that record in a file of its own.
 // Only the leader has an ExportFolder.
 #pragma once
 
 #include "src/store/standing.h"
 #include "src/store/tokenizer_files.h"
+
+// The two files that differ between the export of a model and that of an adapter.
+struct ExportKind {
+  const char *config, *weights;
+};
+constexpr ExportKind model_export{"config.json", "model.safetensors"};
+constexpr ExportKind adapter_export{"train_gpt_export.json", "adapter_model.safetensors"};
 
 // What an export's config.json says about it.
 struct ExportRecord {
@@ -18,7 +26,7 @@ struct ExportRecord {
 // Returns nothing unless we wrote this config.json, just as it is.
 std::optional<ExportRecord> read_export_record(const Json& config);
 
-// Every file that an export may have.
+// Every file that an export of either kind may have.
 std::vector<std::string> export_names();
 // A command that removes those of them that the folder has, for the user to run.
 std::string removal_command(const fs::path& folder);
@@ -26,7 +34,7 @@ std::string removal_command(const fs::path& folder);
 class ExportFolder {
  public:
   // Creates and locks the folder, and completes or clears away an export that was interrupted there.
-  explicit ExportFolder(fs::path path);
+  ExportFolder(fs::path path, ExportKind kind);
   // Removes what is hidden there, and the folder itself if it was created for nothing.
   ~ExportFolder();
 
@@ -52,6 +60,7 @@ class ExportFolder {
   bool trade_places();
   void move_files(const fs::path& staged);
 
+  ExportKind kind_;
   fs::path path_, hidden_, staged_;
   bool created_;
   std::optional<File> lock_;

@@ -27,6 +27,16 @@ struct Stored {
 
 std::vector<Stored> stored_tensors(const Parameter& parameter);
 
+// Reads a piece from the tensors in which its parameter is stored. `read` gives a named one's elements from `first` on.
+using ReadTensor = std::function<void(const std::string& name, i64 first, std::span<float> values)>;
+void read_stored(const Piece& piece, std::span<float> values, const ReadTensor& read);
+
+// Wrappers such as torch.compile, DDP and FSDP put their own attribute into the names of the tensors that they save,
+// and a model that was saved without its head lacks the first part of each name. This leaves all of those out.
+std::string bare_name(const std::string& name);
+
+void refuse_lfs_pointer(const fs::path& path);
+
 // Writes the wanted elements of the transpose of `from`.
 inline void transpose(float* to, const float* from, i64 from_rows, i64 from_cols, Range wanted) {
   for (i64 i = wanted.begin; i < wanted.end; ++i)
@@ -60,7 +70,19 @@ class Pretrained {
 // An export's config.json. `separator` is the token between documents, which a model that reads bytes does not have.
 Json exported_config(const ModelConfig& model, Type type, std::optional<int> separator, const TokenizerFiles& files);
 
-// This is collective. The leader receives one unit at a time, and writes it to `file`. Returns the file's checksum.
+// A file of weights. The values of these whole parameters must follow, in this order.
+class WeightsWriter {
+ public:
+  WeightsWriter(const fs::path& file, const std::vector<Piece>& parameters, Type type);
+
+  void append(const Parameter& parameter, std::span<const float> values);
+  std::string finish();  // Returns the file's checksum.
+
+ private:
+  SafetensorsWriter writer_;
+};
+
+// This is collective. The leader receives one trained unit at a time, and writes it to `file`. Returns its checksum.
 std::string export_weights(const Fsdp& fsdp, Type type, const fs::path& file);
 
 // Does the folder hold just these weights, exactly or rounded to bf16?

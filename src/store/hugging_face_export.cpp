@@ -15,35 +15,42 @@ Json exported_config(const ModelConfig& model, Type type, std::optional<int> sep
   return json;
 }
 
+static std::vector<std::pair<std::string, Shape>> tensors_of(const std::vector<Piece>& parameters) {
+  std::vector<std::pair<std::string, Shape>> tensors;
+  for (const Piece& whole : parameters) {
+    for (const Stored& stored : stored_tensors(*whole.parameter)) tensors.emplace_back(stored.name, stored.shape);
+  }
+  return tensors;
+}
+
+WeightsWriter::WeightsWriter(const fs::path& file, const std::vector<Piece>& parameters, Type type)
+    : writer_(file, tensors_of(parameters), type) {}
+
+// The parts of a fused parameter follow each other in the file as they do in memory.
+void WeightsWriter::append(const Parameter& parameter, std::span<const float> values) {
+  require_finite(values, parameter.name);
+  std::vector<float> turned(parameter.stored.transposed ? parameter.size() : 0);
+  transpose(turned.data(), values.data(), parameter.rows, parameter.cols, {0, std::ssize(turned)});
+  writer_.append(turned.empty() ? values : turned);
+}
+
+std::string WeightsWriter::finish() {
+  writer_.sync();
+  return writer_.checksum();
+}
+
 std::string export_weights(const Fsdp& fsdp, Type type, const fs::path& file) {
   Group& group = fsdp.comm.host();
-  std::optional<SafetensorsWriter> writer;
-  group.on_leader([&] {
-    std::vector<std::pair<std::string, Shape>> tensors;
-    for (const Piece& whole : fsdp.layout.pieces()) {
-      for (const Stored& stored : stored_tensors(*whole.parameter)) tensors.emplace_back(stored.name, stored.shape);
-    }
-    writer.emplace(file, tensors, type);
-  });
-
-  for (i64 unit = 0; unit < fsdp.layout.unit_count(); ++unit) {
+  std::optional<WeightsWriter> writer;
+  group.on_leader([&] { writer.emplace(file, fsdp.layout.pieces(), type); });
+  for (const i64 unit : fsdp.layout.trained) {
     const std::vector<float> whole = group.join_on_leader(read_state(fsdp, State::master, unit, fsdp.owned(unit)));
     group.on_leader([&] {
-      // The parts of a fused parameter follow each other in the file as they do in memory.
-      for (const Parameter& parameter : fsdp.layout.units[unit].parameters) {
-        const std::span<const float> values(&whole[parameter.offset], parameter.size());
-        require_finite(values, parameter.name);
-        std::vector<float> turned(parameter.stored.transposed ? parameter.size() : 0);
-        transpose(turned.data(), values.data(), parameter.rows, parameter.cols, {0, std::ssize(turned)});
-        writer->append(turned.empty() ? values : turned);
-      }
+      for (const Parameter& parameter : fsdp.layout.units[unit].parameters)
+        writer->append(parameter, std::span(whole).subspan(parameter.offset, parameter.size()));
     });
   }
-
-  return group.ask_leader([&] {
-    writer->sync();
-    return writer->checksum();
-  });
+  return group.ask_leader([&] { return writer->finish(); });
 }
 
 bool is_export_of(const fs::path& folder, const Source& weights) {

@@ -6,9 +6,7 @@
 #include "src/model/family.h"
 #include "src/store/hugging_face.h"
 
-// Wrappers such as torch.compile, DDP and FSDP put their own attribute into the names of the tensors that they save,
-// and a model that was saved without its head lacks the first part of each name. This leaves all of those out.
-static std::string bare(const std::string& name) {
+std::string bare_name(const std::string& name) {
   static const std::set<std::string> wrappers = {
       "_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "transformer", "model"};
   std::string kept;
@@ -19,7 +17,7 @@ static std::string bare(const std::string& name) {
 
 std::vector<Stored> stored_tensors(const Parameter& parameter) {
   const StoredForm& form = parameter.stored;
-  const std::string name = form.prefix + parameter.name, fused = form.fused;
+  const std::string name = form.prefix + parameter.name;
   const auto shape_of = [&](i64 elements) {
     if (!parameter.is_matrix) return Shape{elements};
     const i64 rows = elements / parameter.cols;
@@ -31,30 +29,47 @@ std::vector<Stored> stored_tensors(const Parameter& parameter) {
   i64 begin = 0;
   for (const auto& [word, count] : form.parts) {
     const i64 elements = parameter.is_matrix ? count * parameter.cols : count;
-    stored.push_back({std::string(name).replace(name.find(fused), fused.size(), word),
-                      shape_of(elements),
-                      {begin, begin + elements}});
+    stored.push_back({form.name_of_part(name, word), shape_of(elements), {begin, begin + elements}});
     begin += elements;
   }
   return stored;
 }
 
-void Pretrained::open_weights(const fs::path& path) {
+void read_stored(const Piece& piece, std::span<float> values, const ReadTensor& read) {
+  const Parameter& parameter = *piece.parameter;
+  for (const Stored& stored : stored_tensors(parameter)) {
+    const Range wanted{std::max(stored.range.begin, piece.first),
+                       std::min(stored.range.end, piece.first + piece.count)};
+    if (stored.transposed) {
+      std::vector<float> whole(parameter.size());  // Our rows are its columns, so they are spread all through it.
+      read(stored.name, 0, whole);
+      transpose(values.data(), whole.data(), parameter.cols, parameter.rows, wanted);
+    } else if (wanted.size() > 0) {
+      read(stored.name, wanted.begin - stored.range.begin, values.subspan(wanted.begin - piece.first, wanted.size()));
+    }
+  }
+}
+
+void refuse_lfs_pointer(const fs::path& path) {
   if (File(path, File::Mode::read).read_start(64).starts_with("version https://git-lfs")) {
     throw Error(path.string(),
                 " is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder, or fetch the ",
                 "model with scripts/convert.py.");
   }
+}
+
+void Pretrained::open_weights(const fs::path& path) {
+  refuse_lfs_pointer(path);
   files.push_back(path);
   for (const auto& [name, entry] : readers_.emplace_back(path).entries())
-    tensors_[bare(name)] = {readers_.size() - 1, name};
+    tensors_[bare_name(name)] = {readers_.size() - 1, name};
 }
 
 Pretrained::Pretrained(const fs::path& folder) : files{folder / "config.json"} {
   // Any full weights beside an adapter are those of its base, so reading them would ignore the adapter.
   if (is_there(folder / "adapter_config.json")) {
-    throw Error(folder.string(), " holds a PEFT adapter. Merge it into its base model with PEFT's merge_and_unload(), ",
-                "save the result in a new folder, and name that.");
+    throw Error(folder.string(), " holds a PEFT adapter. Name it with --adapter, and with --model a folder that ",
+                "holds only the model that it adapts.");
   }
   std::string named;  // The config may name the file of weights, or their index. transformers then reads no other.
   use_json(files[0], read_file(files[0], most_json_bytes), [&](const Json& json) {
@@ -87,46 +102,37 @@ Pretrained::Pretrained(const fs::path& folder) : files{folder / "config.json"} {
 
   const Layout layout = make_layout(config, 1);
   // Of two tensors that are tied, either may be the one that was saved.
-  const auto head = tensors_.find(bare("lm_head.weight"));
-  if (config.tied && head != tensors_.end()) tensors_.emplace(bare(layout.pieces()[0].parameter->name), head->second);
+  const auto head = tensors_.find(bare_name("lm_head.weight"));
+  if (config.tied && head != tensors_.end())
+    tensors_.emplace(bare_name(layout.pieces()[0].parameter->name), head->second);
   for (const Piece& whole : layout.pieces()) {
     for (const Stored& stored : stored_tensors(*whole.parameter)) {
-      if (!tensors_.contains(bare(stored.name)))
+      if (!tensors_.contains(bare_name(stored.name)))
         throw Error(folder.string(), " has no tensor named ", stored.name, ".");
-      const auto& [reader, name] = tensors_.at(bare(stored.name));
+      const auto& [reader, name] = tensors_.at(bare_name(stored.name));
       if (readers_[reader].entry(name).shape == stored.shape) continue;
       throw Error(readers_[reader].path().string(), " has ", name, " of shape ",
                   to_text(Json(readers_[reader].entry(name).shape)), ", but config.json implies ",
                   to_text(Json(stored.shape)), ".");
     }
   }
-  const std::string next_block = bare(cat(make_family(config)->block_prefix(), config.layers));
+  const std::string next_block = bare_name(cat(make_family(config)->block_prefix(), config.layers));
   if (const auto more = tensors_.lower_bound(next_block); more != tensors_.end() && more->first.starts_with(next_block))
     throw Error(folder.string(), " has more layers than the ", config.layers, " in config.json.");
 }
 
 void Pretrained::read(const std::string& name, i64 first, std::span<float> values) const {
-  const auto& [reader, its_name] = tensors_.at(bare(name));
+  const auto& [reader, its_name] = tensors_.at(bare_name(name));
   readers_[reader].read(its_name, first, values);
   require_finite(values, cat(its_name, " in ", readers_[reader].path().string()));
 }
 
 void Pretrained::read(const Piece& piece, std::span<float> values) const {
   const Parameter& parameter = *piece.parameter;
-  for (const Stored& stored : stored_tensors(parameter)) {
-    const Range wanted{std::max(stored.range.begin, piece.first),
-                       std::min(stored.range.end, piece.first + piece.count)};
-    if (stored.transposed) {
-      std::vector<float> whole(parameter.size());  // Our rows are its columns, so they are spread all through it.
-      read(stored.name, 0, whole);
-      transpose(values.data(), whole.data(), parameter.cols, parameter.rows, wanted);
-    } else if (wanted.size() > 0) {
-      read(stored.name, wanted.begin - stored.range.begin, values.subspan(wanted.begin - piece.first, wanted.size()));
-    }
-  }
+  read_stored(piece, values, [&](const std::string& name, i64 first, auto part) { read(name, first, part); });
 
   // Parameter 0 is the token table. A tied model may store a copy of it as the head.
-  if (parameter.id != 0 || !config.tied || !tensors_.contains(bare("lm_head.weight"))) return;
+  if (parameter.id != 0 || !config.tied || !tensors_.contains(bare_name("lm_head.weight"))) return;
   std::vector<float> head(piece.count);
   read("lm_head.weight", piece.first, head);
   if (std::ranges::equal(head, values)) return;

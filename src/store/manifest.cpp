@@ -9,7 +9,7 @@ static std::string checksum_of(Json manifest) {
 }
 
 std::string to_text(const Manifest& manifest) {
-  Json json = {{"format_version", checkpoint_format_version},
+  Json json = {{"format_version", manifest.settings.value("lora_rank", 0) > 0 ? 2 : 1},
                {"step", manifest.step},
                {"settings", manifest.settings},
                {"data_fingerprint", manifest.data.main},

@@ -6,7 +6,8 @@
 #include "src/fsdp/state.h"
 #include "src/store/standing.h"
 
-constexpr i64 checkpoint_format_version = 1;
+// A LoRA run's checkpoints have version 2, since they lack the frozen base. All others have version 1.
+constexpr i64 checkpoint_format_version = 2;
 
 struct ShardFile {
   std::string name;

@@ -1,5 +1,5 @@
 // A path need not mean the same file on every host. Each rank reads only its own slices of a model or a checkpoint, so
-// without these checks the ranks could train a mixture of two models, and never know. Both are collective.
+// without these checks the ranks could train a mixture of two models, and never know. All are collective.
 #pragma once
 
 #include <sys/stat.h>
@@ -56,4 +56,11 @@ inline void require_same_contents(Group& group, const fs::path& path) {
   const std::vector<u64> sums = group.collect(my_blocks);
   for (int rank = 0; rank < group.size(); ++rank) whole += copies[rank] == mine ? sums[rank] : 0;
   group.require_same({{"the checksum of " + path.string(), hex(whole)}}, "Give every host the same files.");
+}
+
+// The same for the files that are read from one folder.
+inline void require_same_files(Group& group, const fs::path& folder, const std::vector<fs::path>& files) {
+  group.require_same({{"the number of files in " + folder.string(), cat(files.size())}},
+                     "Give every host the same files.");
+  for (const fs::path& file : files) require_same_contents(group, file);
 }

@@ -116,6 +116,19 @@ std::string with_several_flags(const Trial& given) {
   return "";
 }
 
+// LoRA trains something else than was asked for, so it is offered beside the other advice and never in its place.
+std::string with_lora(const Trial& given) {
+  const TrainingConfig& config = given.config;
+  if (config.lora.is_on()) return "";
+  Trial trial = given;
+  trial.config.lora.rank = 16;
+  trial.config.sharding.stage = 3;
+  if (!trial.lower_micro_batch()) trial.config.sharding.recompute = Recompute::block;
+  if (!trial.lower_micro_batch()) return "";
+  return cat(" Or fine-tune with LoRA, which fits on the same ranks: --lora-rank 16",
+             flags_between(config, trial.config), ".");
+}
+
 std::string with_more_ranks(const Trial& given) {
   Trial trial = given;
   trial.config.sharding.stage = 3;
@@ -174,8 +187,9 @@ i64 largest_micro_batch(const TrainingConfig& config, i64 ranks, i64 budget, boo
 std::string diagnose(const TrainingConfig& config, i64 ranks, const Budget& budget) {
   const Trial given{config, ranks, budget.bytes};
   if (given.fits()) return "";
-  std::string advice;
-  for (const auto advise : {with_one_flag, with_several_flags, with_more_ranks, beyond_sharding}) {
+  std::string advice = with_one_flag(given);
+  const std::string offer = advice.empty() ? with_lora(given) : "";
+  for (const auto advise : {with_several_flags, with_more_ranks, beyond_sharding}) {
     if (advice.empty()) advice = advise(given);
   }
   const Bytes bytes = given.bytes();
@@ -183,5 +197,5 @@ std::string diagnose(const TrainingConfig& config, i64 ranks, const Budget& budg
       bytes.attention_scratch > 0 ? ", cuDNN's scratch " + in_bytes(bytes.attention_scratch) : "";
   return cat("each rank needs ", in_bytes(bytes.total()), " of memory (state ", in_bytes(bytes.lasting()), ", buffers ",
              in_bytes(bytes.buffers), ", activations ", in_bytes(bytes.activations), scratch, ") but has ",
-             in_bytes(budget.bytes), " (", budget.source, "). ", budget.remedy, advice);
+             in_bytes(budget.bytes), " (", budget.source, "). ", budget.remedy, advice, offer);
 }

@@ -6,7 +6,7 @@
 #include "kernels/cuda/workspace.h"
 #include "src/base/host.h"
 #include "src/model/batch.h"
-#include "src/model/family.h"
+#include "src/model/lora.h"
 #include "src/train/attention_check.h"
 #include "src/train/totals.h"
 
@@ -76,7 +76,7 @@ Backend::Backend(Group& group, const TrainingConfig& config, Placement placement
 
 // NCCL carries the collectives if each rank has a GPU to itself. Otherwise MPI does, through host memory.
 void Backend::connect(Group& group, const TrainingConfig& config) {
-  const Layout layout = make_layout(config.model, group.size());
+  const Layout layout = make_layout(config, group.size());
   const ShardingConfig& sharding = config.sharding;
 
   if (cuda_ && !placement_.any_gpu_shared) comm_ = connect_with_nccl(*cuda_, group, placement_.gpu.index);

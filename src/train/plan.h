@@ -5,7 +5,7 @@
 #include "src/fsdp/arena.h"
 
 struct Plan {
-  i64 parameters;
+  i64 parameters, trained_parameters;
   Bytes bytes;
   double wire_bytes;            // What a rank sends in one step. For absurd runs that outgrows an integer.
   double all_to_all_bytes = 0;  // The part of that which goes straight to each other rank, and not round a ring.

@@ -13,7 +13,7 @@ Trainer::Trainer(Device& its_device, Communicator& its_comm, TrainingConfig its_
     : device(its_device),
       comm(its_comm),
       config(std::move(its_config)),
-      layout(make_layout(config.model, comm.size())),
+      layout(make_layout(config, comm.size())),
       allocation(comm.allocate_on_all(Memory(config, layout).arena.used.total())),
       memory(config, layout, allocation.get()),
       fsdp(device, comm, layout, memory.shards, config.seed),

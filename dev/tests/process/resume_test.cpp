@@ -161,8 +161,8 @@ TEST_F(Damage, NoneWholeDeletesNothing) {
 }
 
 TEST_F(Damage, ANewerFormatIsRefused) {
-  put(fresh_copy() / "manifest.json", R"({"format_version": 2})");
-  EXPECT_TRUE(has(refusal(2, "-o run --resume"), "format version 2"));
+  put(fresh_copy() / "manifest.json", R"({"format_version": 3})");
+  EXPECT_TRUE(has(refusal(2, "-o run --resume"), "format version 3"));
 }
 
 // The job is killed before the first, then the second, ... of the calls that make up its second save and
