@@ -44,8 +44,8 @@ double worst_tensor(const reference::Weights& actual, const reference::Weights& 
   return worst;
 }
 
-const char* family_of(const Settings& settings) {
-  return settings.model.family == FamilyKind::llama ? "Llama " : "GPT-2 ";
+std::string family_of(const Settings& settings) {
+  return cat(settings.model.family == FamilyKind::llama ? "Llama " : "GPT-2 ", settings.lora.is_on() ? "LoRA " : "");
 }
 
 struct Truth {
@@ -63,17 +63,27 @@ Truth first_step_in_float64(Group& world, const Settings& s) {
     targets.insert(targets.end(), read.targets.begin(), read.targets.end());
   }
   reference::Weights weights;
-  for (const Unit& unit : make_layout(s.model, 1).units) {
+  std::map<std::string, std::vector<i64>> adapted;
+  const Layout layout = make_layout(s, 1);
+  for (const Unit& unit : layout.units) {
     for (const Parameter& parameter : unit.parameters) {
       std::vector<float> values(parameter.size());
       lively_weights(s.model.width)({&parameter, 0, parameter.size()}, values);
       weights[parameter.name].assign(values.begin(), values.end());
+      if (!unit.frozen || unit.resident || !parameter.is_matrix) continue;
+      std::vector<i64>& rows = adapted[parameter.name.substr(0, parameter.name.rfind('.'))];
+      for (const auto& [word, count] : parameter.stored.parts) rows.push_back(count);
+      if (rows.empty()) rows.push_back(parameter.rows);
     }
   }
 
-  const auto loss = [&] { return reference::loss(weights, s.model, s.data.seq_len, tokens, targets); };
+  const auto loss = [&] {
+    return reference::loss(reference::merged(weights, s.lora, adapted), s.model, s.data.seq_len, tokens, targets);
+  };
   Truth truth{loss(), {}};
-  for (auto& [name, values] : weights) {
+  for (const Piece& trained : layout.pieces()) {
+    const std::string& name = trained.parameter->name;
+    reference::Values& values = weights.at(name);
     for (size_t first = 0; first < values.size(); first += world.size()) {
       const size_t mine = first + world.rank();
       for (const double slope : world.collect(mine < values.size() ? reference::slope(values[mine], loss) : 0)) {
@@ -213,8 +223,8 @@ void run_checks(Job& job, const CommandLine& line) {
     for (const std::string& notice : backend.notices) report.say(notice);
     report.say("");
 
-    check_model(report, backend, small);
-    check_model(report, backend, as_llama(small));
+    for (const Settings& settings : {small, as_llama(small), with_lora(small), with_lora(as_llama(small))})
+      check_model(report, backend, settings);
     check_attention(report, backend, small, placement, longest);
     for (const auto& [precision, name] :
          {std::pair{Precision::fp32, "fp32"}, {Precision::bf16, "bf16"}, {Precision::bf16_lean, "bf16-lean"}}) {
@@ -222,6 +232,7 @@ void run_checks(Job& job, const CommandLine& line) {
       check_sharding(report, backend, small, name);
       check_sharding(report, backend, as_llama(small), name);
     }
+    check_sharding(report, backend, with_lora(as_llama(small)), "bf16-lean");
   } catch (const std::exception& error) {
     job.abort_if_alone(error);
     throw;

@@ -34,6 +34,22 @@ inline Values llama_logits(const Weights& weights, const ModelConfig& model, i64
   return project(norm(x, "model.norm"), model.tied ? "model.embed_tokens" : "lm_head", C);
 }
 
+// Replaces each matrix W that has adapters by W + s B A. `rows` are those of each module in a matrix of that name.
+inline Weights merged(Weights weights, const LoraConfig& lora, const std::map<std::string, std::vector<i64>>& rows) {
+  for (const auto& [name, modules] : rows) {
+    Values& w = weights.at(name + ".weight");
+    const Values &a = weights.at(name + ".lora_A.weight"), &b = weights.at(name + ".lora_B.weight");
+    const i64 r = lora.rank, inputs = std::ssize(a) / r / std::ssize(modules);
+    for (i64 module = 0, row = 0; module < std::ssize(modules); ++module) {
+      for (const i64 end = row + modules[module]; row < end; ++row) {
+        for (i64 i = 0; i < inputs * r; ++i)
+          w[row * inputs + i % inputs] += lora.alpha / r * b[row * r + i / inputs] * a[module * r * inputs + i];
+      }
+    }
+  }
+  return weights;
+}
+
 // The mean over whole sequences of length T.
 inline double loss(const Weights& weights, const ModelConfig& shape, i64 T, const std::vector<int>& tokens,
                    const std::vector<int>& targets) {

@@ -45,6 +45,11 @@ inline Settings as_llama(Settings s) {
   return s;
 }
 
+inline Settings with_lora(Settings s) {
+  s.lora = {.rank = 3, .alpha = 4.5};
+  return s;
+}
+
 // Tokens with something to learn: each tends to follow from the one before.
 inline Corpus made_up_corpus(i64 vocab) {
   std::string text(3001, '\0');
@@ -78,7 +83,8 @@ struct History {
 struct Trial {
   Trial(Device& device, Communicator& comm, const Settings& settings)
       : trainer(device, comm, settings), sampling(settings.sampling) {
-    load_state(trainer.fsdp, State::master, lively_weights(settings.model.width));
+    for (const bool frozen : {false, true})
+      load_state(trainer.fsdp, State::master, lively_weights(settings.model.width), frozen);
   }
   Trial(Backend& backend, const Settings& settings) : Trial(backend.device(), backend.comm(), settings) {}
 
@@ -95,10 +101,10 @@ struct Trial {
     return history;
   }
 
-  // The last step's gradient, before clipping: of every parameter, on every rank.
+  // The last step's gradient, before clipping: of every trained parameter, on every rank.
   reference::Weights gradients() {
     reference::Weights all;
-    for (i64 unit = 0; unit < trainer.layout.unit_count(); ++unit) {
+    for (const i64 unit : trainer.layout.trained) {
       trainer.comm.host();
       const std::vector<float> mine =
           download_floats(trainer.device, trainer.fsdp.state(unit, trainer.fsdp.owned(unit)).gradients);

@@ -171,6 +171,34 @@ TEST_P(OpTest, LinearBackwardOverwritesOnlyTheWeightsGradient) {
   }
 }
 
+// Every matrix is some columns of a wider one, and the output's other columns must stay as they were.
+TEST_P(OpTest, Multiply) {
+  for (const auto& size : Sizes{{1, 1, 1}, {7, 13, 3}, {24, 16, 32}, {531, 5, 19}, {3, 601, 16}, {17, 9, 523}}) {
+    const i64 m = size[0], n = size[1], k = size[2], margin = k % 8 == 0 ? 8 : 3;
+    for (const int kind : {0, 1, 2, 3, 4, 5}) {
+      SCOPED_TRACE(cat(m, " ", n, " ", k, " ", kind));
+      const bool transpose_a = kind % 3 == 1, transpose_b = kind % 3 == 2, add = kind >= 3;
+      const float scale = add ? 1 : 1.75F;
+      const auto wide = [&](i64 rows, i64 cols) { return input(rows, cols + 2 * margin); };
+      const auto inner = [&](const Buffer& matrix) { return Columns(matrix, margin, matrix.cols - 2 * margin); };
+      const auto at = [&](const Buffer& matrix, i64 row, i64 col, bool transposed) {
+        return matrix.given[(transposed ? col * matrix.cols + row : row * matrix.cols + col) + margin];
+      };
+      const Buffer a = transpose_a ? wide(k, m) : wide(m, k), b = transpose_b ? wide(n, k) : wide(k, n),
+                   out = wide(m, n);
+
+      device->run(Multiply{inner(out), inner(a), inner(b), transpose_a, transpose_b, add, scale});
+      Values expected = out.given;
+      for (i64 i = 0; i < m * n; ++i) {
+        double& sum = expected[i / n * out.cols + margin + i % n];
+        if (!add) sum = 0;
+        for (i64 j = 0; j < k; ++j) sum += scale * at(a, i / n, j, transpose_a) * at(b, j, i % n, transpose_b);
+      }
+      EXPECT_TRUE(matches(out, expected));
+    }
+  }
+}
+
 TEST_P(OpTest, LinearInLargeTiles) {
   if (!device->is_host()) GTEST_SKIP() << "Only the CPU backend cuts products into tiles.";
   const i64 M = 531, inputs = 523, outputs = 1037;

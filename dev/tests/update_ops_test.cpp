@@ -1,27 +1,28 @@
 // The operations of the update: the ordered sum, the norm, clipping and AdamW.
 #include "dev/tests/op_harness.h"
 
-constexpr i64 n = 9 * chunk_size;
+constexpr i64 length = 9 * chunk_size;
 
 TEST_P(OpTest, AddGradientsAddsInOrder) {
-  const Buffer parts = input(5, n, 1000);
+  const Buffer parts = input(5, length, 1000);
   for (const bool from_zero : {false, true}) {
-    const Buffer sum = from_zero ? output(1, n, Type::f32) : holding(random_values(n, 0.001), 1, Type::f32);
-    Values expected = from_zero ? Values(n) : sum.given;
-    for (i64 i = 0; i < 5 * n; ++i)
-      expected[i % n] = static_cast<float>(expected[i % n]) + static_cast<float>(parts.given[i]);
+    const Buffer sum = from_zero ? output(1, length, Type::f32) : holding(random_values(length, 0.001), 1, Type::f32);
+    Values expected = from_zero ? Values(length) : sum.given;
+    for (i64 i = 0; i < 5 * length; ++i)
+      expected[i % length] = static_cast<float>(expected[i % length]) + static_cast<float>(parts.given[i]);
     device->run(AddGradients{sum, parts, from_zero, 0, {}});
     EXPECT_EQ(read(sum), expected);
   }
 }
 
 TEST_P(OpTest, AddGradientsInBf16IgnoresGroupingAndSlicing) {
-  const Buffer parts = input(4, n), at_once = output(1, n, Type::bf16), in_pieces = output(1, n, Type::bf16);
+  const Buffer parts = input(4, length), at_once = output(1, length, Type::bf16),
+               in_pieces = output(1, length, Type::bf16);
   device->run(AddGradients{at_once, parts, true, 3, {{9}, 0}});
   for (i64 row = 0; row < 4; ++row) {
-    for (i64 first = 0; first < n; first += 3 * chunk_size) {
+    for (i64 first = 0; first < length; first += 3 * chunk_size) {
       device->run(AddGradients{in_pieces.slice(first, 3 * chunk_size),
-                               parts.slice(row * n + first, 3 * chunk_size),
+                               parts.slice(row * length + first, 3 * chunk_size),
                                row == 0,
                                3 + row,
                                {{9}, first}});
@@ -32,10 +33,10 @@ TEST_P(OpTest, AddGradientsInBf16IgnoresGroupingAndSlicing) {
 
 TEST_P(OpTest, RandomRoundingIsRightOnAverage) {
   // Next to 256 a bf16 step is 2, so rounding to nearest would lose every one of the halves.
-  const Buffer sum = holding(Values(n, 256), 1, Type::bf16);
-  device->run(AddGradients{sum, holding(Values(8 * n, 0.5), 8, type), false, 0, {{9}, 0}});
+  const Buffer sum = holding(Values(length, 256), 1, Type::bf16);
+  device->run(AddGradients{sum, holding(Values(8 * length, 0.5), 8, type), false, 0, {{9}, 0}});
   const Values result = read(sum);
-  EXPECT_NEAR(std::accumulate(result.begin(), result.end(), 0.0) / n, 260, 0.2);  // Four standard errors.
+  EXPECT_NEAR(std::accumulate(result.begin(), result.end(), 0.0) / length, 260, 0.2);  // Four standard errors.
 }
 
 TEST_P(OpTest, SumSquaresIsExactlyAdditive) {
@@ -43,8 +44,8 @@ TEST_P(OpTest, SumSquaresIsExactlyAdditive) {
   const Buffer values = input(1, size);
   ExactSum *at_once = on_device(ExactSum{}), *in_pieces = on_device(ExactSum{});
   device->run(SumSquares{at_once, values});
-  device->run(SumSquares{in_pieces, values.slice(n, size - n)});
-  device->run(SumSquares{in_pieces, values.slice(0, n)});
+  device->run(SumSquares{in_pieces, values.slice(length, size - length)});
+  device->run(SumSquares{in_pieces, values.slice(0, length)});
   EXPECT_EQ(from_device(in_pieces).value(), from_device(at_once).value());
   EXPECT_TRUE(within({from_device(at_once).value()},
                      {std::inner_product(values.given.begin(), values.given.end(), values.given.begin(), 0.0)}, 1e-7));
@@ -82,11 +83,11 @@ TEST_P(OpTest, ClipScale) {
 
 TEST_P(OpTest, AdamW) {
   for (const bool has_master : {false, type == Type::bf16}) {
-    Values squares = random_values(n);
+    Values squares = random_values(length);
     for (double& value : squares) value *= value;
-    const Buffer weights = input(1, n), master = has_master ? holding(weights.given, 1, Type::f32) : Buffer{};
-    const Buffer gradient = holding(random_values(n), 1, has_master ? Type::f32 : type);
-    const Buffer mean = holding(random_values(n), 1, Type::f32), variance = holding(squares, 1, Type::f32);
+    const Buffer weights = input(1, length), master = has_master ? holding(weights.given, 1, Type::f32) : Buffer{};
+    const Buffer gradient = holding(random_values(length), 1, has_master ? Type::f32 : type);
+    const Buffer mean = holding(random_values(length), 1, Type::f32), variance = holding(squares, 1, Type::f32);
     const double c1 = 1 / (1 - std::pow(0.9, 3)), c2 = 1 / (1 - std::pow(0.95, 3));
     AdamW op{weights,        master,
              mean,           variance,
@@ -101,7 +102,7 @@ TEST_P(OpTest, AdamW) {
     op.scale = on_device(0.5F);
     device->run(op);
     Values w = weights.given, m = mean.given, v = variance.given;
-    for (i64 i = 0; i < n; ++i) {
+    for (i64 i = 0; i < length; ++i) {
       const double g = 0.5 * gradient.given[i];
       m[i] = 0.9 * m[i] + 0.1 * g;
       v[i] = 0.95 * v[i] + 0.05 * g * g;

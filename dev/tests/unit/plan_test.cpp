@@ -6,7 +6,7 @@
 #include "dev/tests/scratch.h"
 #include "kernels/cuda/workspace.h"
 #include "src/fsdp/optimizer.h"
-#include "src/model/family.h"
+#include "src/model/lora.h"
 #include "src/start/defaults.h"
 #include "src/train/advice.h"
 
@@ -59,7 +59,7 @@ TEST(Plan, AnEightBillionLlamaFitsEightGpus) {
 
 TEST(Layout, SlicesCoverEachElementOnce) {
   for (const i64 ranks : {1, 3, 8, 64}) {
-    const Layout layout = make_layout({2, 3, 21, 9, 131}, ranks);
+    const Layout layout = make_layout(ModelConfig{2, 3, 21, 9, 131}, ranks);
     std::map<i64, i64> covered;
     for (i64 rank = 0; rank < ranks; ++rank) {
       for (const Piece& piece : layout.pieces(rank)) {
@@ -166,6 +166,23 @@ bool fits_cards(const Settings& settings, i64 ranks, i64 card) {
   return make_plan(settings, ranks).bytes.total() + library_allowance(ranks) <= card;
 }
 
+TEST(Plan, LoraFitsSmallCards) {
+  const auto adapted = [](const char* name) {
+    Settings settings = sized(named_model(name).value(), 1);
+    settings.lora.rank = 16;
+    settings.sharding.recompute = Recompute::block;
+    return settings;
+  };
+  EXPECT_TRUE(fits_cards(adapted("llama:8b"), 1, 24'000'000'000));
+  EXPECT_TRUE(fits_cards(adapted("llama:70b"), 8, 40'000'000'000));
+
+  // The count is PEFT's. A frozen weight takes 2 bytes and nothing else.
+  const Plan plan = make_plan(adapted("llama:8b"), 1);
+  EXPECT_EQ(plan.trained_parameters, 41'943'040);
+  EXPECT_EQ(plan.bytes.weights, 2 * plan.parameters);
+  EXPECT_EQ(plan.bytes.gradients + plan.bytes.optimizer, 16 * plan.trained_parameters);
+}
+
 TEST(Plan, TheAdviceKeepsToTheUsersCards) {
   Settings settings = sized(named_model("llama:8b").value(), 4);
   settings.data.seq_len = 8192;
@@ -176,7 +193,7 @@ TEST(Plan, TheAdviceKeepsToTheUsersCards) {
 
 TEST(Plan, EachPieceOfAdviceFits) {
   const char* const models[] = {"d12", "d48", "llama:1b", "llama:8b", "llama:70b"};
-  std::map<std::string, int> kinds;
+  std::map<std::string, int> kinds{{"LoRA", 0}};
   for (u64 draw = 0; draw < 300; ++draw) {
     u64 drawn = 0;
     const auto choose = [&]<class T>(std::initializer_list<T> choices) {
@@ -188,10 +205,20 @@ TEST(Plan, EachPieceOfAdviceFits) {
     given.data.batch_tokens = choose({1, 5, 8}) * given.data.micro_batch_tokens();
     given.sharding.stage = choose({0, 1, 2, 3, 3});
     const i64 card = choose({16, 24, 40, 80, 141}) * i64{1'000'000'000}, given_ranks = choose({1, 2, 8});
-    const std::string advice = diagnose(given, given_ranks, {card - library_allowance(given_ranks), "here"});
+    if (draw % 7 == 0) given.lora.rank = 16;
+    std::string advice = diagnose(given, given_ranks, {card - library_allowance(given_ranks), "here"});
     SCOPED_TRACE(cat(draw, ": ", advice));
     ASSERT_EQ(advice.empty(), fits_cards(given, given_ranks, card));
     if (advice.empty()) continue;
+
+    if (const size_t offer = advice.find("Or fine-tune with LoRA"); offer != advice.npos) {
+      Settings settings = given;
+      i64 ranks = given_ranks;
+      follow(advice.substr(offer), settings, ranks);
+      EXPECT_TRUE(!given.lora.is_on() && fits_cards(settings, given_ranks, card));
+      advice.resize(offer);
+      ++kinds["LoRA"];
+    }
 
     Settings leanest = given;
     leanest.sharding = {3, Reduce::ordered, Recompute::block, Precision::bf16_lean};
