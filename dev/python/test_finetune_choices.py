@@ -2,9 +2,10 @@
 
 import pytest
 
+from train_gpt_tools.data import batches
+from train_gpt_tools.data.batches import Batch, Conversations
 from train_gpt_tools.runs import finetune_choices as choices
 from train_gpt_tools.runs.finetune_arguments import parse_arguments
-from train_gpt_tools.runs.finetune_choices import Batch, Conversations
 
 
 def unpacked(count, length):
@@ -26,17 +27,17 @@ def unpacked(count, length):
 )
 def test_a_step_holds_as_many_conversations_packed_as_not(device, count, length, micro_batch, rows, in_a_row):
     data = unpacked(count, length)
-    assert choices.conversations_batch(device, data, None, None) == Batch(length, micro_batch, rows)
-    assert choices.row_conversations(device, data, 1) == in_a_row
+    assert batches.conversations_batch(device, data, None, None) == Batch(length, micro_batch, rows)
+    assert batches.row_conversations(device, data, 1) == in_a_row
     packed = Conversations(count, data.tokens, count // in_a_row, length * in_a_row, is_packed=True)
-    assert choices.conversations_batch(device, packed, None, None) == Batch(packed.seq_len, 1, rows // in_a_row)
+    assert batches.conversations_batch(device, packed, None, None) == Batch(packed.seq_len, 1, rows // in_a_row)
 
 
 def test_a_batch_that_the_user_gives_is_kept():
     packed = Conversations(400, 20_000, 100, 1000, is_packed=True)
-    assert choices.conversations_batch("cpu", packed, 2, 4000) == Batch(1000, 2, 4)
-    assert choices.conversations_batch("cpu", packed, None, 1024).rows == 5  # They have 200 tokens on average.
-    assert choices.row_conversations("cpu", unpacked(400, 50), micro_batch=4) == 2
+    assert batches.conversations_batch("cpu", packed, 2, 4000) == Batch(1000, 2, 4)
+    assert batches.conversations_batch("cpu", packed, None, 1024).rows == 5  # They have 200 tokens on average.
+    assert batches.row_conversations("cpu", unpacked(400, 50), micro_batch=4) == 2
     assert choices.text_batch(128, None, 512) == Batch(128, 2, 4)
     assert choices.text_batch(128, 4, None) == Batch(128, 4, 32)
 

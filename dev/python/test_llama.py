@@ -107,10 +107,9 @@ def loss_of(model, rows):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), rows[:, 1:].flatten())
 
 
-def train_in_transformers(folder, batches):
-    """Returns the trained model, and each step's loss and gradient norm."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    parameters = list(model.parameters())
+def train(model, batches):
+    """Returns each step's loss and gradient norm."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [p], "weight_decay": DECAY if p.ndim == 2 else 0.0} for p in parameters]
     optimizer = torch.optim.AdamW(groups, lr=RATE, betas=(0.9, 0.95), eps=1e-8)
     losses, norms = [], []
@@ -123,7 +122,12 @@ def train_in_transformers(folder, batches):
         for parameter in parameters:
             parameter.grad *= min(1.0, CLIP / norms[-1])
         optimizer.step()
-    return model, losses, norms
+    return losses, norms
+
+
+def assert_steps_alike(events, losses, norms):
+    assert [step["loss"] for step in events["step"]] == pytest.approx(losses, abs=2e-5, rel=0)
+    assert [step["grad_norm"] for step in events["step"]] == pytest.approx(norms, abs=1e-4, rel=0)
 
 
 def open_without_warning(folder, **options):
@@ -145,9 +149,8 @@ def open_without_warning(folder, **options):
 
 def assert_trains_alike(commands, folder, batches, ranks):
     events = commands.train("-e", folder, *TRAIN, "-x", len(batches), "--export", "export", ranks=ranks)
-    trained, losses, norms = train_in_transformers(folder, batches)
-    assert [step["loss"] for step in events["step"]] == pytest.approx(losses, abs=2e-5, rel=0)
-    assert [step["grad_norm"] for step in events["step"]] == pytest.approx(norms, abs=1e-4, rel=0)
+    trained = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_steps_alike(events, *train(trained, batches))
     assert events["start"][0]["parameters"] == trained.num_parameters()
 
     exported = open_without_warning(commands.folder / "export")

@@ -56,12 +56,13 @@ def mean_loss(model, sequences):
 
 
 def assert_steps_agree(model, events, sequences_of_each_step):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, betas=(0.9, 0.95), weight_decay=0)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=RATE, betas=(0.9, 0.95), weight_decay=0)
     for step, sequences in zip(events, sequences_of_each_step, strict=True):
         optimizer.zero_grad()
         loss = mean_loss(model, sequences)
         loss.backward()
-        norm = sum(parameter.grad.double().square().sum().item() for parameter in model.parameters()) ** 0.5
+        norm = sum(parameter.grad.double().square().sum().item() for parameter in trained) ** 0.5
         optimizer.step()
         assert step["counted_tokens"] == counted(sequences)
         assert step["loss"] == pytest.approx(loss.item(), abs=2e-5, rel=0)

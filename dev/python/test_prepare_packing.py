@@ -95,11 +95,12 @@ def test_one_very_long_conversation_leaves_the_other_rows_short(run, chat_folder
 
 def test_rows_are_divided_to_make_whole_steps(run):
     records = of_lengths(run, [100] * 8)
-    run.rows(records, *PACK_ALL, "--row-conversations", 4, "--step-rows", 3)
+    in_fours = (*PACK_ALL, "--row-conversations", 4, "--pack-for", "cpu")
+    run.rows(records, *in_fours, "--micro-batch", 3)
     assert packed_lengths(run) == [[100] * 2, [100] * 2, [100] * 4]
-    run.rows(records, *PACK_ALL, "--row-conversations", 4, "--step-rows", 9)
+    run.rows(records, *in_fours, "--micro-batch", 9)
     assert packed_lengths(run) == [[100]] * 8
-    assert "must be 1 or more" in run.refusal(records, "--pack", "--step-rows", 0)
+    assert "must be 1 or more" in run.refusal(records, "--pack-for", "cpu", "--micro-batch", 0)
 
 
 def test_rows_stay_within_the_context_and_the_given_length(run, chat_folder):

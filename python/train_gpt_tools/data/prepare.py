@@ -42,6 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("inputs", metavar="INPUT", nargs="*", help="a file, a glob or a folder; in gzip, zstd, xz, bzip2 or zip too")
     add("--out", metavar="FOLDER", type=Path, required=True, help="for the token files and the tokenizer")
     add("--tokenizer", metavar="NAME|FOLDER", help=f"the model whose tokenizer to use ({hub.GPT2})")
+    add("--adapter", metavar="NAME|FOLDER", help="a PEFT adapter of that model, whose template and stop tokens win")
     add("--val-tokens", metavar="N", type=int, help="about N validate (a tenth, at most 1048576); 0 is none")
     add("--val-data", metavar="INPUT", action="append", default=[], help="validate on this, and hold nothing out")
     add("--shard-tokens", metavar="N", type=int, default=10**8, help="the most in one file (100000000)")
@@ -67,8 +68,11 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--pack", action="store_true", help="put several in a row, where they cannot see each other")
     add("--row-conversations", metavar="N", type=int, help="pack them, about N in a row; no effect on text")
-    add("--step-rows", metavar="N", type=int, default=1, help="when packing, make a multiple of N training rows")
+    add("--pack-for", choices=("cpu", "cuda"), help="pack them for finetune's steps there; no effect on text")
+    add("--micro-batch", metavar="B", type=int, help="with --pack-for: the rows in a pass (1)")
+    add("--batch-tokens", metavar="N", type=int, help="with --pack-for: the tokens in a step (as finetune chooses)")
     add("--chat-template", metavar="SOURCE", help="chatml, plain, a Jinja file, or a model to take it from")
+    add("--lora", action="store_true", help="for LoRA: end answers with a token that the model already stops on")
     add("--chat", action="store_true", help='read conversations even from records that also have a "text"')
     return parser
 
@@ -86,8 +90,11 @@ def parse_arguments() -> argparse.Namespace:
         raise BadInput(f"--seq-len must be from 1 to {MOST_SEQ_LEN}.")
     if arguments.row_conversations is not None and arguments.row_conversations < 1:
         raise BadInput("--row-conversations must be 1 or more.")
-    if arguments.step_rows < 1:
-        raise BadInput("--step-rows must be 1 or more.")
+    if arguments.adapter and not arguments.tokenizer:
+        raise BadInput("--adapter goes with its base as --tokenizer. Or name the adapter itself as --tokenizer.")
+    for size in (arguments.micro_batch, arguments.batch_tokens):
+        if size is not None and (size < 1 or not arguments.pack_for):
+            raise BadInput("--micro-batch and --batch-tokens go with --pack-for, and must be 1 or more.")
     try:
         "a".encode(arguments.encoding)
     except LookupError:

@@ -2,11 +2,13 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from train_gpt_tools.command import BadInput, say
-from train_gpt_tools.data import packing, rows, split
+from train_gpt_tools.data import batches, packing, rows, split
 from train_gpt_tools.data.job import Job, Result, leaves_none, only, source_name
 from train_gpt_tools.data.layouts import conversation_of
 from train_gpt_tools.data.records import Record
@@ -53,17 +55,37 @@ def _held_out_conversations(spool: Spool, tally: rows.Tally, job: Job) -> tuple[
     ]
 
 
-def _row_lengths(arguments: Namespace, most: int, lengths: Counter[int], longest: int) -> tuple[int, int]:
-    """The files' T, and the tokens up to which a row is filled. Neither lets a row have more than `most` inputs."""
-    if arguments.row_conversations:
-        room = min(packing.room_for(arguments.row_conversations, lengths), most + 1)
+class RowShape(NamedTuple):
+    seq_len: int  # The files' T.
+    room: int  # The tokens up to which a packed row is filled.
+    multiple: int = 1  # The number of training rows is a multiple of this.
+
+
+def _row_shape(arguments: Namespace, most: int, lengths: Counter[int], longest: int, in_a_row: int | None) -> RowShape:
+    """No row has more than `most` inputs."""
+    if in_a_row:
+        room = min(packing.room_for(in_a_row, lengths), most + 1)
     elif arguments.pack:
         room = (arguments.seq_len or min(packing.DEFAULT_SEQ_LEN, most)) + 1
     else:
         room = 0
     inputs = max(room, longest) - 1
     rounded = -(-inputs // 8) * 8  # Matrix products like multiples of 8.
-    return arguments.seq_len or min(rounded, most), room
+    return RowShape(arguments.seq_len or min(rounded, most), room)
+
+
+def _shape_for_steps(
+    arguments: Namespace, shape_for: Callable[[int], RowShape], examples: Callable[[], Iterable[Tokens]]
+) -> RowShape:
+    """The rows that suit finetune's steps. `examples` reads the training part anew each time."""
+    device, micro_batch = arguments.pack_for, arguments.micro_batch
+    lengths = Counter(map(len, examples()))
+    count, tokens = lengths.total(), sum(length * times for length, times in lengths.items())
+    unpacked = batches.Conversations(count, tokens, count, max(lengths), is_packed=False)
+    shape = shape_for(arguments.row_conversations or batches.row_conversations(device, unpacked, micro_batch or 1))
+    row_count = sum(1 for _ in packing.packed_rows(examples(), shape.room))
+    packed = batches.Conversations(count, tokens, row_count, shape.seq_len, is_packed=True)
+    return shape._replace(multiple=batches.rows_multiple(device, packed, micro_batch, arguments.batch_tokens))
 
 
 def _note_on_long_ones(room: int, longest: rows.Tally) -> list[str]:
@@ -78,9 +100,9 @@ def _note_on_long_ones(room: int, longest: rows.Tally) -> list[str]:
 
 def write_conversations(job: Job) -> Result:
     arguments = job.arguments
-    is_packed = arguments.pack or arguments.row_conversations is not None
-    vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2, for_chat=True)
-    template = Template(vocabulary, arguments.chat_template)
+    is_packed = bool(arguments.pack or arguments.row_conversations or arguments.pack_for)
+    vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2, arguments.adapter, for_chat=True)
+    template = Template(vocabulary, arguments.chat_template, arguments.lora or vocabulary.model.adapter is not None)
     vocabulary.save(job.folder)
     template.save(job.folder)
     context = vocabulary.context()
@@ -110,19 +132,29 @@ def write_conversations(job: Job) -> Result:
         if job.val_items is not None:
             _require_answers(of_val.tally, f"--val-data {', '.join(arguments.val_data)}", most)
         longest = max(of_input.tally, of_val.tally, key=lambda tally: tally.longest_kept)
-        seq_len, room = _row_lengths(arguments, most, of_input.tally.lengths, longest.longest_kept)
-
         example = rows.marked(rows.from_array(next(spool.read())).examples[0], vocabulary)
         keys, no_validation = _held_out_conversations(spool, of_input.tally, job)
+
+        def training_part(for_the_last_time: bool = False) -> Iterator[rows.Tokenised]:
+            return (each for each in map(rows.from_array, spool.read(for_the_last_time)) if each.key not in keys)
+
+        def training_examples() -> Iterator[Tokens]:
+            return chain.from_iterable(each.examples for each in training_part())
+
+        shape_for = partial(_row_shape, arguments, most, of_input.tally.lengths, longest.longest_kept)
+        if arguments.pack_for:
+            seq_len, room, multiple = _shape_for_steps(arguments, shape_for, training_examples)
+        else:
+            seq_len, room, multiple = shape_for(arguments.row_conversations)
+
         held_out = (each for each in map(rows.from_array, spool.read()) if each.key in keys)
         val = chain(map(rows.from_array, val_spool.read()), held_out)
-        train = (each for each in map(rows.from_array, spool.read(for_the_last_time=True)) if each.key not in keys)
+        train = training_part(for_the_last_time=True)
         writer = job.writer(rows_layout(seq_len, vocabulary.fingerprint(), is_packed))
         for part, conversations in (("val", val), ("train", train)):
             examples = counted(part, conversations)
             if is_packed:
-                step_rows = arguments.step_rows if part == "train" else 1
-                writer.write_rows(part, packing.packed_rows(examples, room, step_rows))
+                writer.write_rows(part, packing.packed_rows(examples, room, multiple if part == "train" else 1))
             else:
                 writer.write_rows(part, rows.padded_rows(examples, seq_len))
 

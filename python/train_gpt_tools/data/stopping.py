@@ -4,6 +4,8 @@ A base model's tokenizer often has chat tokens that pretraining never used. Thei
 same gradient, so they are almost equal: in SmolLM2-135M, 28 other rows have a cosine above 0.99 with <|im_end|>'s. The
 model then cannot make one of them likely without the others, and a short fine-tune hardly moves them apart. So such a
 model's answers end with the token that it already stops on.
+
+With LoRA they always do. The head is frozen then, and PEFT runs an adapter with the generation settings of its base.
 """
 
 import json
@@ -75,7 +77,7 @@ def _ending_answers_with(tokenizer: Any, old: str, new: str) -> str:
     )
 
 
-def settle_end_of_turn(vocabulary: Vocabulary) -> tuple[int, list[str]]:
+def settle_end_of_turn(vocabulary: Vocabulary, for_lora: bool) -> tuple[int, list[str]]:
     """Returns the token that ends an answer, and notes for the report. It may change the tokenizer's template."""
     tokenizer, spell, notes = vocabulary.tokenizer, vocabulary.backend.id_to_token, []
     usual = vocabulary.end_of_document()
@@ -83,7 +85,7 @@ def settle_end_of_turn(vocabulary: Vocabulary) -> tuple[int, list[str]]:
         tokenizer.eos_token = spell(usual)
     token = _end_token(vocabulary)
     is_new = bool(vocabulary.config and vocabulary.stops) and token not in vocabulary.stops
-    if token is None or (is_new and not _has_own_row(vocabulary.name, token)):
+    if token is None or (is_new and (for_lora or not _has_own_row(vocabulary.name, token))):
         ending = _ending(tokenizer).strip() if token is None else spell(token)
         if usual is not None and ending:
             tokenizer.chat_template = _ending_answers_with(tokenizer, ending, spell(usual))

@@ -80,7 +80,7 @@ def _validate_on_sample(stretches: Iterable[Stretch], layout: Layout, job: Job) 
 
 def write_documents(job: Job) -> Result:
     arguments = job.arguments
-    vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2)
+    vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2, arguments.adapter)
     frame = vocabulary.frame(as_in_llmc=arguments.preset is not None)
     vocabulary.save(job.folder)
     if frame.end:
@@ -105,7 +105,7 @@ def write_ids(job: Job, read_again: Callable[[], Iterable[Item]]) -> Result:
     """Only the user knows which tokenizer made the ids, so none is assumed."""
     tokenizer = job.arguments.tokenizer
     if tokenizer:
-        vocabulary = Vocabulary(tokenizer)
+        vocabulary = Vocabulary(tokenizer, job.arguments.adapter)
         vocabulary.save(job.folder)
         size, fingerprint = vocabulary.size, vocabulary.fingerprint()
     else:

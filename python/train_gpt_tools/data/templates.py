@@ -33,7 +33,7 @@ def _read_template(choice: str) -> str:
 
 
 class Template:
-    def __init__(self, vocabulary: Vocabulary, choice: str | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, choice: str | None, for_lora: bool) -> None:
         self.vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         self._models_own = self._tokenizer.chat_template
         # This one of ours suits the tokenizer, and messages advise it.
@@ -45,7 +45,7 @@ class Template:
                 f"the records are conversations, and {vocabulary.name} has no chat template to render them with. Add "
                 f"--chat-template {self.fitting}, or give that flag a Jinja file or the name of a model that has one."
             )
-        self.end_of_turn, self.notes = stopping.settle_end_of_turn(vocabulary)
+        self.end_of_turn, self.notes = stopping.settle_end_of_turn(vocabulary, for_lora)
 
         self._arguments_as_text, self._tags_as_written, self._strips_reasoning = False, True, False
         self._find_form_of_calls()

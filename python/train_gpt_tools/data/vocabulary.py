@@ -11,7 +11,7 @@ import xxhash
 
 from train_gpt_tools.command import BadInput, gist, libraries, pip_install
 from train_gpt_tools.data.documents import END_OF_TEXT
-from train_gpt_tools.models import hub
+from train_gpt_tools.models import adapters, hub
 
 
 class Frame(NamedTuple):
@@ -45,7 +45,6 @@ def _load(name: str, folder: Path) -> Any:
         raise BadInput(f"tokenizers {tokenizers.__version__} has another interface. Run: {pip_install('tokenizers<1')}")
     present = {path.name for path in folder.iterdir()}
     if not present & {"tokenizer.json", "tokenizer.model"} and not present >= {"vocab.json", "merges.txt"}:
-        hub.refuse_adapter(name, folder)
         raise BadInput(
             f"--tokenizer {name} has neither a tokenizer.json, nor a tokenizer.model, "
             "nor a vocab.json and a merges.txt."
@@ -66,9 +65,9 @@ def _load(name: str, folder: Path) -> Any:
 
 
 class Vocabulary:
-    def __init__(self, name: str, for_chat: bool = False) -> None:
-        self.name = name
-        self.folder = hub.folder_with(name, ("config.json", hub.ADAPTER_CONFIG, *hub.TOKENIZER_FILES))
+    def __init__(self, name: str, adapter: str | None = None, for_chat: bool = False) -> None:
+        self.name, self.model = name, adapters.open_named(name, adapter)
+        self.folder = self.model.folder
         self.config = hub.settings_in(self.folder, "config.json")  # The model's, if the folder holds one.
         self.tokenizer = _load(name, self.folder)
 
@@ -136,7 +135,7 @@ class Vocabulary:
     def save(self, folder: Path) -> None:
         if self._is_byte_level:
             self.backend.model.save(str(folder))  # vocab.json and merges.txt, which the source may lack.
-        hub.copy_tokenizer(self.folder, folder)
+        hub.copy_files(self.folder, folder, hub.TOKENIZER_FILES)
         settings = hub.settings_in(folder, "tokenizer_config.json")
         if not settings.get("tokenizer_class"):
             # Otherwise AutoTokenizer would choose a class, with rules of its own, by the type of the exported model.

@@ -12,7 +12,6 @@ examples:
 import argparse
 import json
 import shlex
-import shutil
 from pathlib import Path
 
 from train_gpt_tools import command
@@ -76,11 +75,10 @@ def write_folder(model: Model | LlamaModel, folder: Path, source: str, chosen_to
         else:
             llama_model.write_model(model, stage)
         if tokenizer:
-            hub.copy_tokenizer(tokenizer, stage)
+            hub.copy_files(tokenizer, stage, hub.TOKENIZER_FILES)
         if not Path(source).is_file():  # How to generate belongs to the model, whoever lends the tokenizer.
-            settings = hub.folder_with(source, ["generation_config.json"]) / "generation_config.json"
-            if settings.is_file():
-                shutil.copyfile(settings, stage / settings.name)
+            settings = ["generation_config.json"]
+            hub.copy_files(hub.folder_with(source, settings), stage, settings)
     summary = model.sizes if isinstance(model, Model) else model
     print(f"Wrote {folder}: {summary}. Give train_gpt: --model {shlex.quote(str(folder))}")
 

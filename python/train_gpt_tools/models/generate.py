@@ -4,7 +4,8 @@ Without --prompt, each line of standard input is a message or a prompt, until th
 
 examples:
   %(prog)s runs/tuned/model --prompt 'What is train_gpt?'
-  %(prog)s runs/tuned/model
+  %(prog)s runs/tuned/adapter
+  %(prog)s HuggingFaceTB/SmolLM2-135M-Instruct --adapter runs/tuned/adapter
   %(prog)s openai-community/gpt2 --prompt 'Once upon a time' --temperature 0.8
 """
 
@@ -12,7 +13,9 @@ import argparse
 import os
 import shlex
 import sys
+import textwrap
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +26,14 @@ from train_gpt_tools.models.rendering import Message, render
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import transformers
 
-from train_gpt_tools.models import hub
+from train_gpt_tools.models import adapters, hub
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face folder, such as an export, or a name on the hub")
+    add("model", metavar="MODEL", help="a Hugging Face folder, such as an export, a name on the hub, or a PEFT adapter")
+    add("--adapter", metavar="NAME|FOLDER", help="a PEFT adapter to lay over MODEL")
     add("--prompt", "--message", metavar="TEXT", help="the one message to answer, or the text to continue")
     add("--system", metavar="TEXT", help="a system message to open the chat with")
     add("--no-chat", action="store_true", help="continue the prompt, even if the model has a chat template")
@@ -44,29 +48,50 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def load(name: str) -> tuple[Any, Any]:
+def with_adapter(model: Any, tokenizer: Any, named: adapters.Named) -> Any:
+    """PEFT alone would keep the base's generation settings, and only warn about tensors that it has no place for."""
+    import peft
+
+    if (named.folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(named.folder)
+    # Other trainers save no generation settings with an adapter. Their tokenizer alone says how its answers end.
+    stops = hub.token_ids(model.generation_config.eos_token_id) + hub.token_ids(tokenizer.eos_token_id)
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None
+    if len(tokenizer) > model.config.vocab_size:  # An adapter that adds tokens brings their embeddings.
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    try:
+        return peft.PeftModel.from_pretrained(model, named.adapter, strict_adapter_check="error")
+    except Exception as error:  # It passes on the errors of the libraries under it.
+        reason = textwrap.shorten(str(error), 300).rstrip(".")
+        raise BadInput(f"{named.adapter} is damaged, or is no adapter of {named.base}: {reason}.") from None
+
+
+def load(named: adapters.Named) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    folder = hub.folder_with(name, ("config.json", hub.ADAPTER_CONFIG, *hub.TOKENIZER_FILES))
-    hub.refuse_adapter(name, folder)
+    name, folder = named.base, named.folder
     if not (folder / "config.json").is_file():
-        if (folder / "model" / "config.json").is_file():
-            raise BadInput(f"{name} is a run. Name its export: {shlex.quote(str(Path(name) / 'model'))}")
+        for config in (Path(name, "model", "config.json"), Path(name, "adapter", hub.ADAPTER_CONFIG)):
+            if config.is_file():
+                raise BadInput(f"{name} is a run. Name its export: {shlex.quote(str(config.parent))}")
         raise BadInput(f"{name} has no config.json. Name a folder that train_gpt's --export wrote, or another model.")
     if not hub.has_tokenizer(folder):
         convert = command.spelled("convert")
         raise BadInput(f"{name} has no tokenizer. {convert} --tokenizer NAME makes a copy that has one.")
-    try:
-        import torch
-    except ModuleNotFoundError:
-        raise BadInput(f"generating needs PyTorch. Run: {command.pip_install('torch')}") from None
+    needed = ("torch", "peft") if named.adapter else ("torch",)
+    if missing := [library for library in needed if not find_spec(library)]:
+        raise BadInput(f"generating needs {' and '.join(missing)}. Run: {command.pip_install(*missing)}")
+    import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = "auto" if device == "cuda" else torch.float32  # Most CPUs are slow in 16 bits.
     try:
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-        return model.to(device), transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # It passes on the errors of the libraries under it.
         raise BadInput(f"{name} could not be loaded: {gist(error)}.") from None
+    if named.adapter:
+        model = with_adapter(model, tokenizer, named)
+    return model.to(device), tokenizer
 
 
 def write_continuation(model: Any, tokenizer: Any, tokens: list[int], arguments: argparse.Namespace) -> str:
@@ -128,7 +153,7 @@ def main() -> None:
     arguments = parse_arguments()
     logging: Any = transformers.logging
     logging.disable_progress_bar()
-    model, tokenizer = load(arguments.model)
+    model, tokenizer = load(adapters.open_named(arguments.model, arguments.adapter))
     transformers.set_seed(arguments.seed % 2**32)
     if tokenizer.chat_template and not arguments.no_chat:
         chat(model, tokenizer, arguments)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -88,8 +89,8 @@ def refuse_adapter(model: str, folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).is_file():
         base = settings_in(folder, ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
         raise BadInput(
-            f"{model} holds a PEFT adapter for {base}. Merge the two with PEFT's merge_and_unload(), save the result "
-            "in a new folder, and name that."
+            f"{model} holds a PEFT adapter for {base}. Merge the two first, with that model's folder as BASE: "
+            f"train_gpt --model BASE --adapter {shlex.quote(str(folder))} --steps 0 --export FOLDER"
         )
 
 
@@ -97,7 +98,8 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("vocab.json", "tokenizer.json", "tokenizer.model"))
 
 
-def copy_tokenizer(source: Path, target: Path) -> None:
-    for name in TOKENIZER_FILES:
+def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:
+    """Those of them that the source has."""
+    for name in names:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)

@@ -89,8 +89,8 @@ def bare_name(name: str) -> str:
     return _without(WRAPPERS + BODIES, name)
 
 
-def _paths_of(source: str) -> list[Path]:
-    """Only the files that the index lists are fetched. Some models keep a second copy of their weights beside them."""
+def fetch_weights(source: str) -> list[Path]:
+    """Returns their files. Only those that the index lists are fetched, since some models keep a second copy."""
     named = hub.settings_in(hub.folder_with(source, ["config.json"]), "config.json").get(NAMED_WEIGHTS)
     choices = [str(named).removesuffix(".index.json")] if named else WEIGHT_FILES
     for name in choices:
@@ -110,7 +110,7 @@ def _paths_of(source: str) -> list[Path]:
 
 def open_weights(source: str) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for path in _paths_of(source):
+    for path in fetch_weights(source):
         with path.open("rb") as file:
             if file.read(64).startswith(b"version https://git-lfs"):
                 raise BadInput(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")

@@ -1,4 +1,5 @@
 """Fine-tunes a pretrained model on text or on conversations, and writes its best epoch as a Hugging Face folder.
+With LoRA it writes that epoch's adapter too.
 
 A new run claims its folder, prepares the data, chooses a batch, checks that it fits, fetches the weights and trains.
 The modules named finetune_* beside this one each do one of those jobs.
@@ -8,10 +9,12 @@ import json
 import math
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from train_gpt_tools.command import BadInput, printable
+from train_gpt_tools.data import batches
 from train_gpt_tools.runs import finetune_choices as choices
 from train_gpt_tools.runs import finetune_folder as folder
 from train_gpt_tools.runs import launch
@@ -27,23 +30,37 @@ ALL = 2**31 - 1  # As --val-batches. train_gpt stops at the end of the validatio
 class NewRun:
     model: Model
     data: Data
-    batch: choices.Batch
+    batch: batches.Batch
     epoch_steps: int
-    flags: list[object]  # For train_gpt, the data's first. They lack --model, --out and --export.
+    flags: list[object]  # For train_gpt, the data's first. They lack the model, the adapter, --out and the exports.
     plan: launch.Plan
 
 
-def choose_batch(arguments: Arguments, model: Model, data: Data, device: str) -> tuple[choices.Batch, int]:
+@dataclass(frozen=True)
+class Start:
+    """How a run begins, or goes on."""
+
+    flags: list[object]  # For the first job.
+    record: folder.Record | None
+    settings: dict[str, Any]  # Of its plan.
+    base_flags: list[object]  # For every job.
+
+
+def is_lora(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("lora_rank"))
+
+
+def choose_batch(arguments: Arguments, model: Model, data: Data, device: str) -> tuple[batches.Batch, int]:
     """Returns the rows of an epoch too."""
     given = arguments.given
     if data.conversations:
-        batch = choices.conversations_batch(device, data.conversations, given.micro_batch, given.batch_tokens)
+        batch = batches.conversations_batch(device, data.conversations, given.micro_batch, given.batch_tokens)
         return batch, data.conversations.rows
     context = model.config.get("max_position_embeddings") or model.config.get("n_positions") or 1024
     seq_len = given.seq_len or min(choices.TEXT_SEQ_LEN[device], context)
     # With one row in a step, train_gpt's "one epoch" counts the rows.
-    one_by_one = [*choices.Batch(seq_len, 1, 1).flags(), "--steps", -1]
-    rows = launch.plan(["--model", model.folder, *data.flags, *arguments.train_flags, *one_by_one])["settings"]["steps"]
+    one_by_one = [*batches.Batch(seq_len, 1, 1).flags(), "--steps", -1]
+    rows = launch.plan([*model.flags(), *data.flags, *arguments.train_flags, *one_by_one])["settings"]["steps"]
     return choices.text_batch(seq_len, given.micro_batch, given.batch_tokens), rows
 
 
@@ -53,14 +70,15 @@ def saves_milestones(arguments: Arguments) -> bool:
 
 def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
     """Prepares the data in `out`, and settles every flag. It needs no weights."""
-    model = open_model(arguments.model, out)
-    shape = launch.plan(["--model", model.folder, "--device", device, "--seq-len", 1])["settings"]
-    data = make_data(arguments, model, device, out)
+    model = open_model(arguments, out)
+    rank = ["--lora-rank", arguments.given.lora_rank] if arguments.given.lora_rank else []
+    shape = launch.plan([*model.flags(), *rank, "--device", device, "--seq-len", 1])["settings"]
+    data = make_data(arguments, model, device, is_lora(shape), out)
     batch, rows = choose_batch(arguments, model, data, device)
     epoch_steps = math.ceil(rows / batch.rows)
     steps = (arguments.epochs or choices.EPOCHS) * epoch_steps
 
-    rate = choices.learning_rate(shape["family"], shape["width"], epoch_steps)
+    rate = choices.learning_rate(shape["family"], shape["width"], epoch_steps, is_lora(shape))
     flags = [*data.flags, *batch.flags(), "--steps", steps, "--lr", rate]
     flags += ["--val-every", epoch_steps, "--val-batches", ALL, "--keep", 1]
     if saves_milestones(arguments):
@@ -73,7 +91,7 @@ def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
     flags += arguments.train_flags
     if data.conversations and data.conversations.is_packed and arguments.given.batch_tokens:
         flags += ["--batch-tokens", batch.tokens()]  # The user's has been rounded to whole rows.
-    return NewRun(model, data, batch, epoch_steps, flags, launch.plan(["--model", model.folder, *flags], ranks))
+    return NewRun(model, data, batch, epoch_steps, flags, launch.plan([*model.flags(), *flags], ranks))
 
 
 def announce(run: NewRun) -> str:
@@ -83,7 +101,8 @@ def announce(run: NewRun) -> str:
     step = counted(run.batch.tokens(), "token")
     if chats := run.data.conversations:
         step = "about " + counted(round(run.batch.rows * chats.count / chats.rows), "conversation")
-    sentence = f"Fine-tuning for {length}: {counted(steps, 'step')} of {step}, at a rate of {rate:g}."
+    how = f" with LoRA of rank {run.plan['settings']['lora_rank']}" if is_lora(run.plan["settings"]) else ""
+    sentence = f"Fine-tuning{how} for {length}: {counted(steps, 'step')} of {step}, at a rate of {rate:g}."
     return printable(f"{run.data.report}\n\n{sentence}".lstrip())
 
 
@@ -95,8 +114,8 @@ def advice_on_longest(run: NewRun, ranks: int) -> str | None:
     without_data = run.flags[len(run.data.flags) :]  # The files would insist on their own length of a row.
 
     def fits(seq_len: int, *more: object) -> bool:
-        batch = choices.Batch(seq_len, run.batch.micro_batch, run.batch.rows)
-        flags = ["--model", run.model.folder, *without_data, *batch.flags(), *more]
+        batch = batches.Batch(seq_len, run.batch.micro_batch, run.batch.rows)
+        flags = [*run.model.flags(), *without_data, *batch.flags(), *more]
         return bool(launch.plan(flags, ranks)["fits"])
 
     typical = run.data.conversations.tokens // run.data.conversations.count
@@ -122,18 +141,21 @@ def show_plan(arguments: Arguments, device: str, ranks: int) -> int:
             full = chats.tokens / (chats.rows * (chats.seq_len + 1))
             print(f"The rows are {full:.0%} full, and the time below is for full ones.")
         print(flush=True)
-        status = launch.train(1, ["--model", run.model.folder, "--ranks", ranks, *run.flags, "--plan"])
+        status = launch.train(1, [*run.model.flags(), "--ranks", ranks, *run.flags, "--plan"])
         if advice := advice_on_longest(run, ranks):
             print(printable(f"\nThe {advice}"))
         return status
 
 
-def start(arguments: Arguments, device: str, ranks: int) -> tuple[list[object], folder.Record, int]:
-    """Returns the flags of the first job, the run's record and its steps."""
+def start(arguments: Arguments, device: str, ranks: int) -> Start:
     run = set_up(arguments, device, ranks, arguments.out)
     if advice := advice_on_longest(run, ranks):
         raise BadInput(f"the {advice}")
+    if not run.plan["fits"]:
+        raise BadInput(run.plan["problem"])  # train_gpt would say the same, but only after the download.
     print(announce(run), flush=True)
+    settings = run.plan["settings"]
+    weights = with_weights(run.model, arguments.out, is_lora(settings))
     record = folder.Record(
         model=folder.name_of(arguments.model),
         data=arguments.data,
@@ -144,13 +166,24 @@ def start(arguments: Arguments, device: str, ranks: int) -> tuple[list[object], 
         epoch_steps=run.epoch_steps,
         batch_tokens=run.batch.tokens(),
         prunes=saves_milestones(arguments),
+        adapter=folder.name_of(arguments.adapter) if arguments.adapter else "",
     )
-    weights = with_weights(arguments.model, run.model, arguments.out)
-    return ["--model", weights, *run.flags], record, run.plan["settings"]["steps"]
+    if is_lora(settings):
+        record.base, record.base_name = str(weights.resolve()), run.model.name if run.model.is_on_hub() else ""
+    flags = ["--model", weights, *run.model.adapter_flags(), *run.flags]
+    return Start(flags, record, settings, base_flags(arguments, record))
 
 
-def resume(arguments: Arguments) -> tuple[list[object], folder.Record | None, int]:
-    """Returns what `start` does."""
+def base_flags(arguments: Arguments, record: folder.Record) -> list[object]:
+    """An adapter names its base as the user did. A base that has moved, or left the hub's cache, is found by MODEL."""
+    flags: list[object] = ["--base-name", record.base_name] if record.base_name else []
+    if record.has_lost_base() and not arguments.given.base and not arguments.plan:
+        model = open_model(replace(arguments, adapter=None), arguments.out)
+        flags += ["--base", with_weights(model, arguments.out, is_lora=True)]
+    return flags
+
+
+def resume(arguments: Arguments) -> Start:
     if not arguments.resume:
         raise BadInput(f"{arguments.out} already holds a run. Add --resume to continue it, or name another --out.")
     record = folder.read_record(arguments.out)
@@ -159,7 +192,8 @@ def resume(arguments: Arguments) -> tuple[list[object], folder.Record | None, in
     if record and arguments.epochs:
         flags += ["--steps", arguments.epochs * record.epoch_steps]
     flags += arguments.train_flags
-    settings = launch.plan([*flags, "--out", arguments.out])["settings"]
+    of_base = base_flags(arguments, record) if record else []
+    settings = launch.plan([*of_base, *flags, "--out", arguments.out])["settings"]
     if record and arguments.epochs and arguments.given.steps is None:
         if settings["batch_tokens"] != record.batch_tokens:
             raise BadInput("the run's batch size has changed, and with it an epoch's steps. Use --steps, not --epochs.")
@@ -167,7 +201,7 @@ def resume(arguments: Arguments) -> tuple[list[object], folder.Record | None, in
             raise BadInput(f"the run in {arguments.out} is already past --epochs {arguments.epochs}.")
     if record:
         record.prunes = record.prunes and saves_milestones(arguments)
-    return flags, record, settings["steps"]
+    return Start(flags, record, settings, of_base)
 
 
 def main() -> int:
@@ -177,16 +211,17 @@ def main() -> int:
     # On a CPU one rank uses every core. Several would wait for whichever has the longest row.
     ranks = launch.ranks(1 if device == "cpu" else None)
     if arguments.plan and arguments.resume and folder.checkpoints(arguments.out):
-        flags = [*resume(arguments)[0], "--out", arguments.out, "--plan"]
+        flags = [*resume(arguments).flags, "--out", arguments.out, "--plan"]
         return launch.train(1, ["--ranks", ranks, *flags, *(["--json"] if arguments.json else [])])
     if arguments.plan:
         return show_plan(arguments, device, ranks)
 
     with folder.claimed(arguments.out):
         is_started = bool(folder.checkpoints(arguments.out))
-        flags, record, steps = resume(arguments) if is_started else start(arguments, device, ranks)
-        if record:
-            record.write(arguments.out)
+        first = resume(arguments) if is_started else start(arguments, device, ranks)
+        if first.record:
+            first.record.write(arguments.out)
         trainer = Trainer(ranks)
         with trainer.passing_on_stops():
-            return Run(arguments, trainer, record, steps).train(flags)
+            steps, with_lora = first.settings["steps"], is_lora(first.settings)
+            return Run(arguments, trainer, first.record, steps, with_lora, first.base_flags).train(first.flags)

@@ -20,9 +20,11 @@ HELP = """usage: {program} MODEL DATA [FLAG...]
 
 Fine-tunes a pretrained model on text or on conversations, and writes its best epoch as a Hugging Face folder.
 
-  MODEL            a name on the Hugging Face hub, a Hugging Face folder or an llm.c model file
+  MODEL            a name on the Hugging Face hub, a Hugging Face folder, an llm.c model file or a PEFT adapter
   DATA             a file, a folder or a quoted glob, in any form that prepare reads
   --epochs N       the passes over the data (3)
+  --lora-rank R    freeze the model and train adapters, such as of rank 16; leaves `adapter` beside `model`
+  --adapter NAME   go on training this PEFT adapter of MODEL
   --val-data FILE  validate on this, which is prepared like DATA, and hold nothing out
   --no-pack        give each conversation a row of its own; --pack is the default
   --out FOLDER     for the run and its model (runs/finetune-DATE-TIME)
@@ -49,6 +51,7 @@ class Parser(argparse.ArgumentParser):
 @dataclass(frozen=True)
 class Arguments:
     model: str
+    adapter: str | None
     data: str
     val_data: list[str]
     epochs: int | None
@@ -80,6 +83,8 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
         parser.add_argument("--" + name.replace("_", "-"), short)
     for names in (("--checkpoint-every", "-n"), ("--steps", "-x"), ("--keep-every",), ("--device",)):
         parser.add_argument(*names)
+    for flag in ("--lora-rank", "--export-adapter", "--base"):
+        parser.add_argument(flag)
     parser.add_argument("--trust-data", action="store_true")
     given = parser.parse_known_args(train_flags)[0]
     for name in sizes:
@@ -90,7 +95,7 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
 def _own_parser() -> Parser:
     parser = Parser()
     add = parser.add_argument
-    for flag in ("--epochs", "--export", "--stop-after", "--trace"):
+    for flag in ("--epochs", "--adapter", "--export", "--stop-after", "--trace"):
         add(flag)
     for flag in ("--resume", "--plan", "--json", *PREPARE_SWITCHES):
         add(flag, action="store_true")
@@ -125,6 +130,7 @@ def parse_arguments(words: list[str]) -> Arguments:
     out = Path(own.out or time.strftime("runs/finetune-%Y%m%d-%H%M%S"))
     return Arguments(
         model=words[0],
+        adapter=own.adapter,
         data=words[1],
         val_data=own.val_data,
         epochs=_count("--epochs", own.epochs, advice=" For part of an epoch, use --steps."),

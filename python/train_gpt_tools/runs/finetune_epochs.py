@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from train_gpt_tools.command import printable
@@ -41,7 +42,17 @@ class Run:
     trainer: Trainer
     record: folder.Record | None
     steps: int
+    is_lora: bool
+    base_flags: list[object]  # For every job. They say where a LoRA run's base is, and what it is called.
     has_said_time: bool = False
+
+    def exports(self) -> dict[str, str]:
+        """The folders that get the result, by their flags."""
+        adapter = self.arguments.given.export_adapter or str(self.arguments.out / "adapter")
+        return {"--export": self.arguments.export} | ({"--export-adapter": adapter} if self.is_lora else {})
+
+    def job_flags(self) -> list[object]:
+        return [*self.base_flags, *chain.from_iterable(self.exports().items())]
 
     def newest_checkpoint(self) -> int:
         return max(folder.checkpoints(self.arguments.out), default=0)
@@ -103,7 +114,7 @@ class Run:
         flags = [*flags, *arguments.trace_flags]
         while True:
             end = self.end_of_job(self.newest_checkpoint())
-            flags += ["--out", arguments.out, "--export", arguments.export]
+            flags = [*self.job_flags(), *flags, "--out", arguments.out]
             flags += ["--stop-after", end] if end < self.steps else []
             if status := self.trainer.run(flags, watch=lambda: self.say_time_once(first)):
                 return status
@@ -128,14 +139,14 @@ class Run:
             flags = [*self.arguments.train_flags, "--resume-from", checkpoint, "--steps", step, "--out", scratch]
             flags += ["--checkpoint-every", 0, "--keep-every", 0, "--val-every", 0, "--generate", 0]
             with (Path(scratch) / "log").open("w+", errors="replace") as log:
-                status = self.trainer.run([*flags, "--export", self.arguments.export], log=log)
+                status = self.trainer.run([*self.job_flags(), *flags], log=log)
                 log.seek(0)
                 if status:
                     sys.stderr.write(log.read())
         return status
 
     def finish(self, last: int) -> int:
-        losses, best, export = self.losses(), self.best_step(last), self.arguments.export
+        losses, best = self.losses(), self.best_step(last)
         if best is None:
             self.prune(last)
             print("There was no validation after training, so nothing shows whether the model has become better.")
@@ -146,7 +157,8 @@ class Run:
         self.prune(last)
 
         start = f"The validation loss was {losses[0]:.4f} at the start. " if 0 in losses else ""
-        print(printable(f"\n{start}{export} holds {self.name_of(best)}, where it was {losses[best]:.4f}."))
+        holders = " and ".join(self.exports().values()) + (" hold" if self.is_lora else " holds")
+        print(printable(f"\n{start}{holders} {self.name_of(best)}, where it was {losses[best]:.4f}."))
         lowest = min((step for step in losses if step > 0), key=lambda step: losses[step])
         if losses[lowest] < losses[best]:
             print(f"At {self.name_of(lowest)} it was {losses[lowest]:.4f}, but there is no checkpoint of that.")

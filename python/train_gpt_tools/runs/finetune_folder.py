@@ -33,6 +33,12 @@ class Record:
     epoch_steps: int
     batch_tokens: int
     prunes: bool  # Whether the run's milestones are ours to remove, because the user has not asked for any.
+    adapter: str = ""  # From --adapter.
+    base: str = ""  # With LoRA, the folder of the frozen weights.
+    base_name: str = ""  # And their name on the hub, if they came from there.
+
+    def has_lost_base(self) -> bool:
+        return bool(self.base) and not Path(self.base, "config.json").exists()
 
     def write(self, out: Path) -> None:
         aside = out / f".{RECORD}"
@@ -111,8 +117,11 @@ def _has_other_data(arguments: Arguments, record: Record) -> bool:
 
 
 def _difference(arguments: Arguments, record: Record) -> str | None:
-    if arguments.model != record.model and name_of(arguments.model) != record.model:
+    # A base that has moved may have another name now. train_gpt knows it by its fingerprint.
+    if record.model not in (arguments.model, name_of(arguments.model)) and not record.has_lost_base():
         return f"it started from {record.model}, not {arguments.model}"
+    if arguments.adapter and record.adapter not in (arguments.adapter, name_of(arguments.adapter)):
+        return f"it did not start with --adapter {arguments.adapter}"
     if not arguments.given.trust_data:
         if _has_other_data(arguments, record):
             return f"{arguments.data} does not hold the data that it started on, which was {record.data}"

@@ -27,25 +27,23 @@ def _when_we_die(number: int) -> Callable[[], None]:
     return ask_the_kernel
 
 
-def run_verb(verb: str, words: Sequence[object], quiet: bool = False) -> str:
+def run_verb(verb: str, words: Sequence[object]) -> str:
     """Returns what the verb prints. A process of its own gives its libraries' memory back before training begins."""
     with subprocess.Popen(
         [*command.verb_command(verb), *map(str, words)],
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE if quiet else None,
         close_fds=False,  # The data may be a pipe that our shell has opened.
         preexec_fn=_when_we_die(signal.SIGTERM),
         text=True,
         errors="replace",
     ) as child:
         try:
-            output, errors = child.communicate()
+            output = child.communicate()[0]
         except KeyboardInterrupt:
             child.terminate()
             child.wait()
             raise
     if child.returncode != 0:
-        sys.stderr.write(errors or "")
         sys.exit(child.returncode if child.returncode > 0 else 128 - child.returncode)
     return output
 
