@@ -15,6 +15,8 @@ if [[ $device == cuda ]]; then
   # The speeds are measured at the first of these sizes that fits the card.
   gpt2_sizes=("-e d12 -t 1024 -b "{64,32,16,8,4,2,1} "-e d6 -t 1024 -b 1")
   llama_sizes=("-e llama:1b -t 2048 -b "{4,2,1})
+  # Recomputing costs nearly half as much again with LoRA, so it is the last resort. A 24 GB card needs it.
+  lora_sizes=("-e llama:8b -t 2048 -b "{4,2,1,"1 --recompute block"}" --lora-rank 16")
   timed_steps=30 peer_cases=()
   # Four ranks of d12 may have to share one card.
   model=(-e d6 -b 2) rank_counts=(1 2)
@@ -29,6 +31,7 @@ if [[ $device == cuda ]]; then
   long_sizes=("-e llama:tiny -t 32768 -b 1 --context 32768 --layers 2 --heads 32 --kv-heads 8 --width 4096")
 else
   gpt2_sizes=("-e tiny -t 128 -b 2") llama_sizes=("-e llama:tiny -t 32 -b 2")
+  lora_sizes=("-e llama:tiny -t 32 -b 2 --lora-rank 16")
   timed_steps=4 peer_cases=(tiny --eager)
   model=(--layers 3 -t 32 -b 1) rank_counts=(1 2 4)
   for_both=(--layers 3 -b 1 -t 64 -d 64)
@@ -77,7 +80,7 @@ at_largest_size() {
 
 # ---- Speed ----
 
-timed_name() { echo "timed-${model[1]/:/-}-b${model[5]}-on-$1"; }
+timed_name() { echo "timed-${model[1]/:/-}-b${model[5]}-on-$1${variant:-}"; }
 timed_run() { train "$(timed_name "$1")" "$1" -x "$timed_steps" -z 3; }
 
 # our_speed RANKS SIZE...
@@ -87,6 +90,7 @@ our_speed() {
   figure speed "$runs/$(timed_name "$1")"
 }
 llama_speed() { our_speed 1 "${llama_sizes[@]}"; }
+lora_speed() { variant=-lora our_speed 1 "${lora_sizes[@]}"; }
 
 bench_ops() { "$tests/bench_ops" "${every_run[@]}" "${model[@]}" || refusal $? 1 "${every_run[@]}" "${model[@]}"; }
 time_per_operation() {
@@ -177,11 +181,12 @@ resume() {
   same_hash straight resumed
 }
 
+# llama_same_bits NAME FLAG...
 llama_same_bits() {
-  model=("${llama_model[@]}" --precision bf16)
-  train llama0 1 -z 0 && train llama3 1 -z 3 && train llama3-on-2 2 -z 3 || return 1
-  echo "stage 0 $(hash_of llama0), stage 3 $(hash_of llama3), on 2 ranks $(hash_of llama3-on-2)"
-  same_hash llama0 llama3 && same_hash llama0 llama3-on-2
+  model=("${llama_model[@]}" --precision bf16 "${@:2}")
+  train "$1-0" 1 -z 0 && train "$1-3" 1 -z 3 && train "$1-3-on-2" 2 -z 3 || return 1
+  echo "stage 0 $(hash_of "$1-0"), stage 3 $(hash_of "$1-3"), on 2 ranks $(hash_of "$1-3-on-2")"
+  same_hash "$1-0" "$1-3" && same_hash "$1-0" "$1-3-on-2"
 }
 
 twin() {
@@ -248,8 +253,10 @@ all_parts() {
   part "NCCL" 90 nccl
   part "resume" 30 resume
   part "Llama speed" 120 llama_speed
-  part "Llama, same bits" 45 llama_same_bits
+  part "Llama, same bits" 45 llama_same_bits llama
   part "Llama at full size" 90 same_bits_at_full_size llama-full "${llama_sizes[@]}"
+  part "LoRA speed" 180 lora_speed
+  part "LoRA, same bits" 45 llama_same_bits lora --lora-rank 16
   part "memcheck" 40 sanitize memcheck
   part "racecheck" 40 sanitize racecheck
   part "PyTorch twin" 90 twin

@@ -1,6 +1,6 @@
 """Measures what fine-tuning learns and what it forgets at several learning rates, for the table in docs/models.md.
 
-usage: PYTHONPATH=python python3 dev/sweep_rate.py MODEL FOLDER
+usage: PYTHONPATH=python python3 dev/sweep_rate.py MODEL FOLDER [LORA_RANK]
 
 FOLDER gets the data and the runs. What is learned is the loss on held-out conversations. What is forgotten is the rise
 of the loss on 1,024 tokens of data/sample.txt.
@@ -18,6 +18,7 @@ from train_gpt_tools.runs.metrics import events_of
 
 ROOT = Path(__file__).resolve().parents[1]
 RATES = {"small": ("3e-5", "1e-4", "3e-4"), "larger": ("1e-5", "3e-5", "1e-4")}
+LORA_RATES = {"small": ("3e-4", "1e-3", "3e-3"), "larger": ("1e-4", "3e-4", "1e-3")}
 NAMES = ("Ada", "Ben", "Chen", "Dana", "Emil", "Fay", "Gus", "Hana", "Ivan", "Jo", "Kim", "Lev")
 NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
 AISLES = {
@@ -64,8 +65,9 @@ def loss_on_other_text(model: Path, folder: Path) -> float:
 
 
 def main() -> None:
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
+    lora = ["--lora-rank", sys.argv[3]] if len(sys.argv) == 4 else []
     folder = Path(sys.argv[2])
     base = folder / "base"
     run_verb("convert", sys.argv[1], base, "--force")
@@ -74,8 +76,8 @@ def main() -> None:
     before = loss_on_other_text(base, folder)
     print(f"The loss on other text is {before:.3f} at the start.")
     for name, packing in (("small", "--no-pack"), ("larger", "--pack")):
-        data = [folder / f"{name}.jsonl", "--val-data", folder / f"{name}_val.jsonl", packing]
-        for rate in RATES[name]:
+        data = [folder / f"{name}.jsonl", "--val-data", folder / f"{name}_val.jsonl", packing, *lora]
+        for rate in (LORA_RATES if lora else RATES)[name]:
             out = folder / f"{name}-{rate}"
             batch = ["--micro-batch", 4] if name == "small" else []
             run_verb("finetune", base, *data, *batch, "--lr", rate, "--checkpoint-every", 0, "--out", out)

@@ -196,13 +196,14 @@ def test_the_fine_tuning_table_has_a_ratio_for_each_form():
     assert failed == "bf16 failed: no room"
 
 
-def test_finetune_and_trl_learn_from_the_same_tokens(tmp_path, chat_folder, make_llama, capsys):
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_finetune_and_trl_learn_from_the_same_tokens(tmp_path, chat_folder, make_llama, capsys, lora_rank):
     from finetuning import Job, benchmark
     from peers import EAGER, Peers
 
     make_llama()
     edit_json(chat_folder / "config.json", max_position_embeddings=4096)
-    assert benchmark(Job(str(chat_folder), 12, 1), Peers([EAGER], ("trl-padded",)), tmp_path) == 0
+    assert benchmark(Job(str(chat_folder), 12, 1, lora_rank=lora_rank), Peers([EAGER], ("trl-padded",)), tmp_path) == 0
     ours, trl = (line.replace(",", "").split() for line in capsys.readouterr().out.splitlines()[-2:])
     assert (ours[0], trl[:4]) == ("train_gpt", ["TRL", "padded", "batches", "2"])
     (counted, computed), (trl_counted, trl_computed) = map(int, ours[2:4]), map(int, trl[4:6])

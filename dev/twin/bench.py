@@ -2,11 +2,12 @@
 """Times train_gpt beside PyTorch and TRL. The contenders take turns, so a machine's drift falls on all alike.
 
     CPU cases   tiny, tiny-8 (on 8 ranks), d12, llama:135m, scaling (train_gpt alone, at ten times the work),
-                finetune (an epoch of conversations on a pretrained model, which is downloaded)
+                finetune (an epoch of conversations on a pretrained model, which is downloaded),
+                lora (the same, with adapters of rank 16)
     GPU cases   d12, d48, llama:1b, in bf16 on every visible GPU
 
-    Peers       single, ddp and fsdp2; for finetune, trl-padded and trl-single. On the CPU each also runs as
-                NAME-compiled and, where the processor has bf16 instructions, as NAME-bf16 and NAME-compiled-bf16.
+    Peers       single, ddp and fsdp2; for finetune and lora, trl-padded and trl-single. On the CPU each also runs
+                as NAME-compiled and, where the processor has bf16 instructions, as NAME-bf16 and NAME-compiled-bf16.
                 On a GPU only NAME-compiled runs, unless --eager is given.
 
     dev/twin/bench.py tiny d12 --against ../release/train_gpt --no-torch    a change beside an earlier build
@@ -96,8 +97,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--peers", default="", metavar="A,B", help="only these, such as ddp,ddp-compiled (all)")
     parser.add_argument("--against", default="", metavar="PATH", help="another train_gpt, as one more contender")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out; it need not be installed")
-    parser.add_argument("--model", default=finetuning.MODEL, metavar="NAME|FOLDER", help="for finetune (%(default)s)")
-    parser.add_argument("--conversations", type=int, default=64, metavar="N", help="for finetune (64)")
+    parser.add_argument("--model", default=finetuning.MODEL, metavar="NAME|FOLDER", help="to fine-tune (%(default)s)")
+    parser.add_argument("--conversations", type=int, default=64, metavar="N", help="to fine-tune on (64)")
     options = parser.parse_intermixed_args()
     options.peers = tuple(name.strip().lower() for name in options.peers.split(",") if name.strip())
     for name in options.peers:
@@ -145,10 +146,11 @@ def benchmark(options: argparse.Namespace, scratch: Path) -> int:
             print(first_figure(result, machine), flush=True)
 
     status = 0
-    # finetune needs the Python tools' libraries, so it is not a default where PyTorch need not be installed.
-    for name in options.cases or [name for name in known if name != "finetune" or not options.no_torch]:
-        if name == "finetune":
-            job = finetuning.Job(options.model, options.conversations, options.repeats, options.against)
+    # Fine-tuning needs the Python tools' libraries, so it is not a default where PyTorch need not be installed.
+    for name in options.cases or [name for name in known if name not in finetuning.LORA_RANKS or not options.no_torch]:
+        if name in finetuning.LORA_RANKS:
+            rank = finetuning.LORA_RANKS[name]
+            job = finetuning.Job(options.model, options.conversations, options.repeats, options.against, rank)
             status |= finetuning.benchmark(job, peers, scratch)
             continue
         case = cuda_case(name, scratch, machine.gpus) if on_gpu else cpu_case(name, scratch)

@@ -2,6 +2,7 @@
 
 Both sides read the same file and the same model folder, train on the assistant's tokens, and save the model. Both
 report each step's seconds, and the epoch is their sum, with the first step. The whole command is timed from outside.
+With LoRA, both adapt every matrix of every block, and TRL does so through PEFT.
 """
 
 import json
@@ -19,6 +20,7 @@ from programs import HERE, SCRIPTS, Run, reason_in, run
 from report import best_of_each_form, mebibytes, ratio, spread, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA_RANKS = {"finetune": 0, "lora": 16}  # By the name of the case.
 CONVERSATIONS_A_STEP = 8  # For TRL. finetune's default is about as many.
 TRL_MODES = {"trl-padded": ("TRL, padded batches", CONVERSATIONS_A_STEP), "trl-single": ("TRL, one at a time", 1)}
 # Each of these is one token in the usual tokenizers, so the lengths are known without one.
@@ -32,6 +34,7 @@ class Job:
     conversations: int
     repeats: int
     against: str = ""  # Another train_gpt.
+    lora_rank: int = 0
 
 
 @dataclass
@@ -85,17 +88,18 @@ def local_model(model: str, scratch: Path) -> str:
     return str(scratch / "model")
 
 
-def entries_for(model: str, data: Path, against: str, peers: Peers) -> list[Entry]:
+def entries_for(model: str, data: Path, job: Job, peers: Peers) -> list[Entry]:
     """Ours is the first. TRL holds nothing out, so finetune is told not to."""
     python = f"PYTHON={sys.executable}"
-    finetune = [str(SCRIPTS / "finetune.sh"), model, str(data), "--epochs", "1", "--val-tokens", "0", "--device", "cpu"]
+    shared = [model, str(data), *(["--lora-rank", str(job.lora_rank)] if job.lora_rank else [])]
+    finetune = [str(SCRIPTS / "finetune.sh"), *shared, "--epochs", "1", "--val-tokens", "0", "--device", "cpu"]
     entries = [Entry("train_gpt", ["env", python, *finetune])]
-    if against:
-        entries.append(Entry("--against", ["env", python, f"TRAIN_GPT={against}", *finetune]))
+    if job.against:
+        entries.append(Entry("--against", ["env", python, f"TRAIN_GPT={job.against}", *finetune]))
     for mode, (name, micro_batch) in TRL_MODES.items():
         batch = ["--micro-batch", str(micro_batch), "--accumulate", str(CONVERSATIONS_A_STEP // micro_batch)]
         for form in peers.forms_of(mode):
-            command = [sys.executable, str(HERE / "sft.py"), model, str(data), *batch, *form.flags()]
+            command = [sys.executable, str(HERE / "sft.py"), *shared, *batch, *form.flags()]
             entries.append(Entry(form.title(name), command, form))
     return entries
 
@@ -125,10 +129,11 @@ def entry_table(entries: list[Entry]) -> str:
 
 def benchmark(job: Job, peers: Peers, scratch: Path) -> int:
     """Prints the table, and returns 1 if train_gpt failed."""
-    print(f"\nfinetune: one epoch of {job.conversations} conversations on {job.model}", flush=True)
+    name = f"lora, of rank {job.lora_rank}" if job.lora_rank else "finetune"
+    print(f"\n{name}: one epoch of {job.conversations} conversations on {job.model}", flush=True)
     data, out = scratch / "chat.jsonl", scratch / "finetuned"
     write_conversations(data, job.conversations)
-    entries = entries_for(local_model(job.model, scratch), data, job.against, peers)
+    entries = entries_for(local_model(job.model, scratch), data, job, peers)
     for repeat in range(job.repeats):
         for entry in (entry for entry in entries if not entry.failure):
             try:

@@ -25,6 +25,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=1, help="conversations, padded to the longest (1)")
     parser.add_argument("--accumulate", type=int, default=8, help="micro-batches a step (8)")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 keeps fp32 weights (fp32)")
+    parser.add_argument(
+        "--lora-rank", type=int, default=0, help="train PEFT's adapters on every block matrix (0: none)"
+    )
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     return parser.parse_args()
 
@@ -33,6 +36,7 @@ def train(options: argparse.Namespace) -> list[dict[str, Any]]:
     """Returns the steps' events."""
     import torch
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
@@ -74,12 +78,16 @@ def train(options: argparse.Namespace) -> list[dict[str, Any]]:
         report_to="none",
         disable_tqdm=True,
     )
+    lora = None
+    if options.lora_rank:
+        lora = LoraConfig(task_type="CAUSAL_LM", r=options.lora_rank, lora_alpha=32, target_modules="all-linear")
     trainer = CountingTrainer(
         model=model,
         args=settings,
         train_dataset=Dataset.from_list([json.loads(line) for line in options.data.read_text().splitlines()]),
         processing_class=AutoTokenizer.from_pretrained(options.model),
         callbacks=[Timer()],
+        peft_config=lora,
     )
     trainer.train()
     trainer.save_model(str(options.out / "model"))
@@ -89,6 +97,7 @@ def train(options: argparse.Namespace) -> list[dict[str, Any]]:
 def main() -> int:
     options = parse()
     require("trl")
+    require("peft")
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS=str(cores()))
     events = [{"event": "start", "device": "cpu"}, *train(options)]
     (options.out / "metrics.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))

@@ -61,7 +61,8 @@ expect "our speed and the table come before everything else" 0 '^== our speed.*-
 run cat out/summary.txt
 # 400,000 tokens/s x 6 x (1000 + 10 x 25 x 1024) operations a token is 61.7% of 1000 GFLOP/s.
 expect "the report has the card, the libraries and the figures" 0 '1 x Mock 9000, driver 580.1, compute capability 9.0' \
-  'libraries cuDNN 9.99' 'llama:1b -t 2048 -b 4: 400,000' 'matmul rate is 61.7%' 'text +play.txt' '!FAILED'
+  'libraries cuDNN 9.99' 'llama:1b -t 2048 -b 4: 400,000' 'llama:8b -t 2048 -b 4 --lora-rank 16: 400,000' \
+  'matmul rate is 61.7%' 'text +play.txt' '!FAILED'
 run tar -xzOf out/all.tar.gz gpu_check/{summary.txt,our_speed.log,first.jsonl,nvidia-smi.txt}
 expect "the archive has the report, the logs and the metrics" 0 "flags .*-i [^ ]*/play.txt .*-b 64 -d 65536" '"weights_hash"'
 
@@ -70,8 +71,9 @@ expect "a smaller card gets the largest size that fits" 0 'our speed +ok .*-b 8:
 FITS=0 check 'Llama speed'
 expect "a model that cannot fit is skipped, with the reason" 0 'skipped .*too little free memory'
 
-for case in "random:two runs" "no-hash:two runs" "stage:stage 3" "stage:Llama, same" "drift:loss follows" "not-finite:loss follows" \
-  "stuck:loss follows" "load:checkpoint" "native:stage 3" "resume:resume" "refusal:our speed" "no-table:time per"; do
+for case in "random:two runs" "no-hash:two runs" "stage:stage 3" "stage:Llama, same" "stage:LoRA, same" "drift:loss follows" \
+  "not-finite:loss follows" "stuck:loss follows" "load:checkpoint" "native:stage 3" "resume:resume" \
+  "refusal:our speed" "no-table:time per"; do
   FAULT=${case%:*} check "${case#*:}"
   expect "the fault '${case%:*}' fails the part '${case#*:}'" 1 "${case#*:}[^:]* FAILED"
 done
