@@ -111,7 +111,7 @@ bool any_rank_stops(Group& group) { return std::ranges::max(group.collect(int{st
 std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_batches, bool is_validation) {
   device.fill(memory.totals, 0);
   std::vector<int> batch(memory.batches.cols);
-  const auto [begin, end] = micro_batches;
+  const i64 begin = micro_batches.begin, end = micro_batches.end;
   i64 mine = 0, counted = 0;  // The targets that count: on this rank, and on all.
   i64 first = begin;
   for (; first < end; first += comm.size()) {
