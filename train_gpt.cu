@@ -56,12 +56,13 @@ void run(Job& job, const CommandLine& line) {
 
   // The trainer: this rank's memory, the sharding engine and the model.
   Trainer trainer(backend.device(), backend.comm(), settings);
+  StateCopy copy = reserve_copy_for_saves(trainer.fsdp, backend, settings, origin, notices);
   try {
     origin.load(trainer.fsdp, placement.threads);
     const Loader loader = data.training_order(settings);
     Log log(trainer, backend, placement, settings, origin);
-    BetweenSteps between(trainer, settings, origin, data, loader, log);
-    log.start(backend, origin, data, notices);
+    BetweenSteps between(trainer, settings, origin, data, loader, copy, log);
+    log.start(backend, origin, data, copy.bytes(), notices);
 
     job.error_status = 1;
     const i64 last_step = train(trainer, loader, log, between, origin.step());

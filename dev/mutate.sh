@@ -51,6 +51,10 @@ while IFS=: read -r file line statement; do
   mutate "$file" "${line}s/$pattern//" ":$line" "${statement#"${statement%%[! ]*}"}"
 done < <(grep -rnE "$pattern" kernels/cuda src)
 
+copier=src/store/state_copy.cpp
+mutate $copier 's/fsdp_\.device\.synchronize\(.*\);//' "" "a save's copy is read before the device has filled it"
+mutate $copier 's/Stream::compute/Stream::comm/' "" "it is taken without regard to the update"
+
 calls=kernels/cuda/cudnn_attention.cpp graphs=kernels/cuda/cudnn_plans.cpp sums=kernels/cuda/key_gradients.cu
 mutate $calls 's/\{id::k, /{id::V, /; s/\{id::v, /{id::k, /; s/id::V/id::v/' "" "K and V are bound to each other's memory"
 mutate $calls 's/\[id::d_k\]/[id::d_V]/; s/\[id::d_v\]/[id::d_k]/; s/id::d_V/id::d_v/' "" "so are dK and dV"

@@ -56,6 +56,8 @@ cpu() {
     TRAIN_GPT=$tests/train_gpt check "processes: ${suite//.\*/}" "$tests/process_test" --gtest_filter="$suite"
     others+=:$suite
   done
+  FAULT_SLOW=20 TRAIN_GPT=$tests/train_gpt check "processes: kills, signals and full disks, with slowed saves" "$tests/process_test" \
+    --gtest_filter='Fault.ASignalAtOne*:Fault.SIGUSR1*:Fault.ADead*:Fault.*Failed*:Fault.AToken*:Fault.*NotFinite*:Resume.*Kill*'
   TRAIN_GPT=$tests/train_gpt check "processes: all the others" "$tests/process_test" --gtest_filter="$others"
   if reason=$(dev/hosts.sh available 2>&1); then
     TRAIN_GPT=$tests/train_gpt check "processes: across two hosts" "$tests/process_test" --gtest_filter='Hosts.*'

@@ -44,7 +44,8 @@ class Device {
   // Whoever wants to time the work puts a function here, which must call `queue`.
   std::function<void(const Work&, const std::function<void()>& queue)> observer = [](auto&, auto& queue) { queue(); };
 
-  virtual bool is_host() const = 0;  // Can the host use this device's memory directly?
+  virtual bool is_host() const = 0;    // Can the host use this device's memory directly?
+  virtual void admit_this_thread() {}  // A thread other than the one that opened the device calls this first.
   virtual Allocation allocate(i64 bytes) = 0;
   virtual Allocation allocate_host(i64 bytes) = 0;  // Host memory that copy() can reach without blocking.
   virtual void set_workspace(Tensor bytes) = 0;     // Scratch for the compute stream's operations.

@@ -16,7 +16,9 @@ SMALL = ("--layers", 2, "--width", 32, "--heads", 2, "--context", 16, "-b", 2, "
 def run(commands, tmp_path, sample_file):
     """A run of 9 steps that has stopped after 6, with checkpoints at 3 and 6."""
     shutil.copy(sample_file, tmp_path / "text.txt")
-    commands.output("train_gpt", *SMALL, "-o", "my run", "-x", 9, "-n", 3, "--stop-after", 6, ranks=2)
+    commands.output(
+        "train_gpt", *SMALL, "-o", "my run", "-x", 9, "-n", 3, "--pause-to-save", "--stop-after", 6, ranks=2
+    )
     commands.environment["RANKS"] = "1"
     return tmp_path / "my run"
 

@@ -4,6 +4,8 @@
 #include "dev/tests/mpi_test.h"
 #include "kernels/cpu/device.h"
 #include "src/fsdp/optimizer.h"
+#include "src/store/manifest.h"
+#include "src/store/state_copy.h"
 
 namespace {
 
@@ -246,6 +248,53 @@ TEST_F(Engine, NaNOnOneRankLeavesAllStateUntouched) {
     EXPECT_EQ(hash_state(trial.trainer.fsdp, {State::master}), before);
     const Range mine = trial.trainer.fsdp.owned(2);
     EXPECT_EQ(read_state(trial.trainer.fsdp, State::variance, 2, mine), std::vector<float>(mine.size()));
+  });
+}
+
+// On a GPU the update is still queued when the copy is taken. The copy is read at once, and again after the next
+// update.
+TEST_F(Engine, ASavesCopyHasTheBitsOfItsStep) {
+  for_each_setting(settings, [&](const Settings& s) {
+    if (s.sharding.stage % 3 != 0) return;
+    Trial trial(backend, s);
+    const Fsdp& fsdp = trial.trainer.fsdp;
+    StateCopy copy(fsdp);
+    copy.reserve(INT64_MAX);
+    const auto all_of = [&](const auto& read) {
+      std::vector<std::vector<float>> values;
+      for (const Piece& piece : fsdp.layout.pieces(fsdp.comm.rank())) {
+        for (const auto& [state, suffix] : saved_states) values.push_back(read(state, piece));
+      }
+      return values;
+    };
+    const auto from_copy = [&](State state, const Piece& piece) { return copy.read(state, piece); };
+    const auto live = [&](State state, const Piece& piece) {
+      return read_state(fsdp, state, piece.unit, piece.in_unit());
+    };
+
+    trial.trainer.step(1, trial.data);
+    copy.take();
+    const auto copied = all_of(from_copy);
+    EXPECT_EQ(copied, all_of(live));
+    trial.trainer.step(2, trial.data);
+    fsdp.comm.host();
+    EXPECT_EQ(all_of(from_copy), copied);
+  });
+}
+
+// The step that shows its loss to the watch is the same step, even if it has to start again.
+TEST_F(Engine, AStepThatStartsAgainChangesNothing) {
+  for_each_setting(settings, [&](const Settings& s) {
+    if (s.sharding.precision != Precision::bf16) return;
+    Trial trial(backend, s);
+    double shown = 0, tested = 1;
+    trial.trainer.before_next_update = [&](const StepTotals& totals) {
+      shown = totals.loss.value() / totals.targets;
+      tested = trial.trainer.loss_on_batch_of(1, trial.data);
+      return false;
+    };
+    EXPECT_EQ(trial.train(1), Trial(backend, s).train(1));
+    EXPECT_EQ(shown, tested);
   });
 }
 

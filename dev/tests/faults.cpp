@@ -1,6 +1,6 @@
 // Preloaded into train_gpt by the tests, to make one of the calls that a save is made of go wrong.
 //   FAULT_KILL=N     the process is killed just before the N-th of them
-//   FAULT_PATH=TEXT  only calls on paths with TEXT in them count (checkpoints)
+//   FAULT_PATH=TEXT  only calls on paths with TEXT in them count, for this and for FAULT_SLOW (checkpoints)
 //   FAULT_HANG=CALL  MPI_Init_thread, MPI_Finalize or MPI_Abort never returns
 //   FAULT_EARLY=1    SIGUSR1 arrives while the libraries are still loading
 //   FAULT_FULL=TEXT  syncing a file whose path has TEXT in it finds the disk full
@@ -8,6 +8,9 @@
 //   FAULT_STALE=TEXT reading a file whose path has TEXT in it gives ESTALE, the first FAULT_TIMES times
 //   FAULT_FREE=N     every disk says that it has N bytes free
 //   FAULT_COUNT=FILE each entry of a folder that is listed, and each read of a manifest, adds a line to FILE
+//   FAULT_HOLD=TEXT  a write to a file whose path has TEXT in it makes the file `held`, and waits while `hold` is there
+//   FAULT_SLOW=MS    each sync inside a checkpoint that is being saved takes that much longer
+//   FAULT_LOG=FILE   each write, sync, renaming and removal adds a line to FILE, with its thread and its path
 #include <dirent.h>
 #include <dlfcn.h>
 #include <sys/statvfs.h>
@@ -23,12 +26,21 @@
 
 namespace {
 
-void count_call(const std::string& path) {
-  static int calls = 0;
-  const char* fatal = std::getenv("FAULT_KILL");
+void log_call(const char* call, const std::string& path) {
+  if (const char* file = std::getenv("FAULT_LOG"))
+    std::ofstream(file, std::ios::app) << (gettid() == getpid() ? "main " : "other ") << call << " " << path << "\n";
+}
+
+bool counts(const std::string& path) {
   const char* part = std::getenv("FAULT_PATH");
-  if (fatal && path.find(part ? part : "checkpoints") != std::string::npos && ++calls == std::stoi(fatal))
-    raise(SIGKILL);
+  return path.find(part ? part : "checkpoints") != std::string::npos;
+}
+
+void count_call(const char* call, const std::string& path) {
+  static int calls = 0;
+  log_call(call, path);
+  const char* fatal = std::getenv("FAULT_KILL");
+  if (fatal && counts(path) && ++calls == std::stoi(fatal)) raise(SIGKILL);
 }
 
 std::string path_of(int descriptor) {
@@ -78,14 +90,17 @@ extern "C" int MPI_Abort(void* communicator, int status) {
 }
 
 extern "C" int renameat2(int from_folder, const char* from, int to_folder, const char* to, unsigned flags) noexcept {
-  count_call(from);
+  count_call("rename", from);
   if (refuses_to_rename(from)) return -1;
   return original<decltype(renameat2)>("renameat2")(from_folder, from, to_folder, to, flags);
 }
 
 extern "C" int fsync(int descriptor) {
   const std::string path = path_of(descriptor);
-  count_call(path);
+  count_call("sync", path);
+  if (const char* slow = std::getenv("FAULT_SLOW");
+      slow && path.find("tmp_step_0") != std::string::npos && counts(path))
+    usleep(1000 * std::stoi(slow));
   if (const char* full = std::getenv("FAULT_FULL"); full && path.find(full) != std::string::npos) {
     errno = ENOSPC;
     return -1;
@@ -94,14 +109,31 @@ extern "C" int fsync(int descriptor) {
 }
 
 extern "C" int rename(const char* from, const char* to) noexcept {
-  count_call(from);
+  count_call("rename", from);
   if (refuses_to_rename(from)) return -1;
   return original<decltype(rename)>("rename")(from, to);
 }
 
 extern "C" int unlinkat(int folder, const char* name, int flags) noexcept {
-  count_call(path_of(folder) + name);
+  count_call("remove", path_of(folder) + name);
   return original<decltype(unlinkat)>("unlinkat")(folder, name, flags);
+}
+
+extern "C" int remove(const char* path) noexcept {
+  count_call("remove", path);
+  return original<int(const char*)>("remove")(path);
+}
+
+extern "C" ssize_t write(int descriptor, const void* from, size_t bytes) {
+  static const auto real_write = original<decltype(write)>("write");
+  const char* part = std::getenv("FAULT_HOLD");
+  const std::string path = part || std::getenv("FAULT_LOG") ? path_of(descriptor) : "";
+  if (path.find("checkpoints") != std::string::npos) log_call("write", path);
+  if (part && path.find(part) != std::string::npos) {
+    std::ofstream("held").close();
+    while (access("hold", F_OK) == 0) usleep(2000);
+  }
+  return real_write(descriptor, from, bytes);
 }
 
 extern "C" ssize_t pread(int descriptor, void* to, size_t bytes, off_t offset) {

@@ -105,7 +105,14 @@ class CpuDevice final : public Device {
     submit(stream, [=] { std::memset(to.data, byte, to.bytes()); });
   }
   void copy(void* to, const void* from, i64 bytes, Stream stream) override {
-    submit(stream, [=] { std::memcpy(to, from, bytes); });
+    // One core cannot use all of the memory's speed, and training waits while a save copies the whole state.
+    constexpr i64 block = i64{1} << 20;
+    if (stream == Stream::comm || bytes <= block) return submit(stream, [=] { std::memcpy(to, from, bytes); });
+    compute_team_.each(ceil_div(bytes, block), [&](i64 task) {
+      const i64 start = task * block;
+      std::memcpy(static_cast<char*>(to) + start, static_cast<const char*>(from) + start,
+                  std::min(block, bytes - start));
+    });
   }
   void call_on_host(std::function<void()> task) override { worker_.push(std::move(task)); }
 

@@ -72,11 +72,12 @@ OwnedStream make_stream(int priority) {
 
 class GpuDevice final : public CudaDevice {
  public:
-  GpuDevice(const Gpu& gpu, bool own_attention) : properties_(properties_of(gpu.index)) {
+  GpuDevice(const Gpu& gpu, bool own_attention) : index_(gpu.index), properties_(properties_of(gpu.index)) {
     if (!own_attention) cudnn_.emplace(compute_.get(), gpu.kind);
   }
 
   bool is_host() const override { return false; }
+  void admit_this_thread() override { CHECK(cudaSetDevice(index_)); }
   void set_workspace(Tensor bytes) override { workspace_ = bytes; }
   CUstream_st* comm_stream() const override { return comm_.get(); }
   i64 free_bytes() const override {
@@ -111,7 +112,10 @@ class GpuDevice final : public CudaDevice {
   }
   Allocation allocate_host(i64 bytes) override {
     void* memory = nullptr;
-    CHECK(cudaMallocHost(&memory, bytes));
+    if (const cudaError_t status = cudaMallocHost(&memory, bytes); status != cudaSuccess) {
+      cudaGetLastError();  // The run may go on without this memory, and the next launch must not be blamed.
+      throw Error("the host refused ", bytes, " bytes of pinned memory (", failure_text(status), ").");
+    }
     return {memory, [](void* allocated) { cudaFreeHost(allocated); }};
   }
 
@@ -163,6 +167,7 @@ class GpuDevice final : public CudaDevice {
             .capability = 10 * properties_.major + properties_.minor};
   }
 
+  const int index_;
   const cudaDeviceProp properties_;
   // Communication goes first when both streams have work, because other ranks are waiting for it.
   OwnedStream compute_ = make_stream(0), comm_ = make_stream(-100);

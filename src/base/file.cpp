@@ -9,6 +9,7 @@
 #include <cstring>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "src/base/hash.h"
 
@@ -46,12 +47,18 @@ u64 inode_of(int descriptor) {
 
 }  // namespace
 
+std::atomic<i64>& disk_calls_of_this_thread() {
+  thread_local std::atomic<i64> calls = 0;
+  return calls;
+}
+
 void sync_folder(const fs::path& path) {
   const int descriptor = open(path.empty() ? "." : path.c_str(), O_RDONLY | O_CLOEXEC);
   const bool synced = descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL);  // Some file systems cannot.
   const int cause = errno;
   if (descriptor >= 0) close(descriptor);
   if (!synced) throw Error("cannot sync the folder ", path.string(), ": ", std::strerror(cause), ".");
+  ++disk_calls_of_this_thread();
 }
 
 File::File(fs::path path, Mode mode) : path_(std::move(path)) {
@@ -67,6 +74,7 @@ File::File(fs::path path, Mode mode) : path_(std::move(path)) {
   } while (descriptor_ < 0 && wait_to_try_again(tries));
   if (descriptor_ < 0) fail(mode == Mode::read ? "open" : "write");
   inode_ = inode_of(descriptor_);
+  ++disk_calls_of_this_thread();
 }
 
 File::~File() { close(descriptor_); }
@@ -118,11 +126,13 @@ void File::write(const void* from, i64 bytes) {
         ::write(descriptor_, static_cast<const char*>(from) + done, std::min(bytes - done, most_in_one_call));
     if (count < 0 && errno != EINTR) fail("write");
     done += std::max<i64>(count, 0);
+    ++disk_calls_of_this_thread();
   }
 }
 
 void File::sync() {
   if (fsync(descriptor_) != 0) fail("write");
+  ++disk_calls_of_this_thread();
 }
 
 // A file system without locks counts as unlocked.
@@ -166,6 +176,7 @@ void rename_durably(const fs::path& from, const fs::path& to) {
   std::error_code error;
   fs::rename(from, to, error);
   if (error) throw Error("cannot rename ", from.string(), " to ", to.string(), ": ", error.message(), ".");
+  ++disk_calls_of_this_thread();
   sync_folder(to.parent_path());
 }
 
@@ -174,6 +185,21 @@ void make_folder(const fs::path& path) {
   const bool made = fs::create_directories(path, error);
   if (error) throw Error("cannot create the folder ", path.string(), ": ", error.message(), ".");
   if (made) sync_folder(path / "..");
+}
+
+// The files go one by one, because a large checkpoint can take minutes to remove.
+void remove_folder(const fs::path& path) {
+  std::error_code ignored;
+  std::vector<fs::path> entries;
+  if (!fs::is_symlink(path, ignored)) {
+    for (fs::directory_iterator entry(path, ignored), end; entry != end; entry.increment(ignored))
+      entries.push_back(entry->path());
+  }
+  entries.push_back(path);
+  for (const fs::path& entry : entries) {
+    fs::remove_all(entry, ignored);
+    ++disk_calls_of_this_thread();
+  }
 }
 
 bool is_there(const fs::path& path) { return look_for(path) == 0; }

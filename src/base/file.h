@@ -2,6 +2,7 @@
 // as on a network disk, is tried again first.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -50,8 +51,14 @@ void rename_durably(const fs::path& from, const fs::path& to);
 void sync_folder(const fs::path& path);
 
 void make_folder(const fs::path& path);
+// Removes as much of a folder and its contents as it can, and never fails.
+void remove_folder(const fs::path& path);
 // Both are false for a path in a folder that we may not look into. Both throw if the disk cannot tell.
 bool is_there(const fs::path& path);
 bool is_missing(const fs::path& path);
 // Do two paths lead to the same file or folder, through links too? Neither needs to exist yet.
 bool is_same_place(const fs::path& one, const fs::path& other);
+
+// How many times the disk has answered this thread: each open, write, sync, renaming and removal counts. Another
+// thread can watch the number, to tell a slow disk from one that hangs.
+std::atomic<i64>& disk_calls_of_this_thread();

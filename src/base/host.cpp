@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <future>
 #include <thread>
 #include <vector>
 
@@ -67,6 +69,23 @@ std::string processor_name() {
   return "an unknown processor";
 }
 
+void within(double seconds, const std::function<void()>& call, const std::function<void()>& leave,
+            const std::atomic<i64>* progress) {
+  std::future<void> guard;
+  std::promise<void> calling;  // However the call ends, this is destroyed first, which releases the guard.
+  guard = std::async(std::launch::async, [&, ended = calling.get_future()] {
+    WaitClock waited;
+    for (i64 seen = 0; ended.wait_for(std::chrono::milliseconds(100)) == std::future_status::timeout;) {
+      if (progress && *progress != seen) {
+        seen = *progress;
+        waited = {};
+      }
+      if (waited.seconds() > seconds) leave();
+    }
+  });
+  call();
+}
+
 Cores find_cores() {
   const int online = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
   Cores cores{"all", online, online};
@@ -97,6 +116,12 @@ i64 free_host_bytes() {
     if (limit >= 0) bytes = std::min(bytes, limit - std::max<i64>(used, 0));
   }
   return bytes;
+}
+
+i64 free_address_bytes() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return INT64_MAX;
+  return static_cast<i64>(limit.rlim_cur) - 1024 * number_in("/proc/self/status", "VmSize:");
 }
 
 bool has_nvidia_gpu() {

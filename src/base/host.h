@@ -3,7 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
+#include <functional>
 #include <string>
 
 #include "kernels/tensor.h"
@@ -31,6 +33,11 @@ class WaitClock {
   double waited_ = 0;
 };
 
+// Makes a call that may hang, while another thread stands by. If the time runs out, `leave` must end the process.
+// The time starts anew whenever `progress` changes.
+void within(double seconds, const std::function<void()>& call, const std::function<void()>& leave,
+            const std::atomic<i64>* progress = nullptr);
+
 struct Cores {
   std::string which;  // Equal for two processes if they may run on the same cores.
   int usable;         // By this process.
@@ -39,6 +46,7 @@ struct Cores {
 Cores find_cores();
 
 i64 free_host_bytes();
+i64 free_address_bytes();  // What `ulimit -v` leaves to this process.
 bool has_nvidia_gpu();
 
 // Under mpirun our own output is a pipe or a stand-in. What counts is where the launcher's output goes.

@@ -71,6 +71,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"checkpoint-every", "n", output, whole(s.output.checkpoint_every, 0), "Steps, and at the end; 0 writes only milestones (100)"},
     {"keep", "", output, whole(s.output.keep, 0), "Newest checkpoints to keep; 0 keeps all (2)"},
     {"keep-every", "", output, whole(s.output.keep_every, 0), "Save milestones, never removed, at multiples of this (0: none)"},
+    {"pause-to-save", "", launch, toggle(s.pause_to_save), "Wait for each save, and keep no copy of the state in host memory"},
     {"resume-from", "", launch, text(s.resume_from, "CHECKPOINT"), "Start a new run from this one's whole state"},
     {"resume", "", launch, toggle(s.resume), "Continue from the newest whole checkpoint in --out"},
     {"stop-after", "", launch, whole(s.stop_after, 0), "Save and stop after this step"},

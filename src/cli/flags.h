@@ -29,9 +29,14 @@ struct Settings : TrainingConfig {
   std::string resume_from;
   i64 stop_after = unset, plan_ranks = unset;
   double timeout = 600;
-  bool resume = false, plan = false, json = false, trust_data = false;
+  bool resume = false, plan = false, json = false, trust_data = false, pause_to_save = false;
 
   i64 last_step() const { return stop_after == unset ? optimizer.steps : std::min(stop_after, optimizer.steps); }
+  // The last save of a job is never in the background, so a job that starts at `step` may have none that is.
+  bool saves_in_background(i64 step) const {
+    const auto comes_due = [&](i64 every) { return every > 0 && (last_step() - 1) / every > step / every; };
+    return !pause_to_save && (comes_due(output.checkpoint_every) || comes_due(output.keep_every));
+  }
   Type export_type() const { return output.export_type == ExportType::bf16 ? Type::bf16 : Type::f32; }
 };
 

@@ -1,10 +1,11 @@
+// Starting, aborting and ending MPI are calls that have no time limit, and each can hang when a host or a link is
+// down. So each is made `within` a limit of ours.
 #include "src/comm/job.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <future>
 #include <iostream>
 #include <thread>
 
@@ -18,21 +19,6 @@ namespace {
 void print_error(const std::string& message) {
   std::cout.flush();
   std::cerr << cat("train_gpt: ", printable(message), "\n");
-}
-
-// Starting, aborting and ending MPI are calls that have no time limit, and each can hang when a host or a link is
-// down. This makes such a call while another thread stands by. If the time runs out, `leave` must end the process.
-void within(double seconds, const std::function<void()>& call, const std::function<void()>& leave) {
-  std::promise<void> returned;
-  std::thread guard([&, waiting = returned.get_future()] {
-    WaitClock waited;
-    while (waiting.wait_for(100ms) == std::future_status::timeout) {
-      if (waited.seconds() > seconds) leave();
-    }
-  });
-  call();
-  returned.set_value();
-  guard.join();
 }
 
 // By now all is saved, so a library that hangs here must not change the exit status.

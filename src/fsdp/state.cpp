@@ -4,7 +4,7 @@
 #include "kernels/floats.h"
 #include "src/base/hash.h"
 
-static Tensor pick(const UnitState& held, State state) {
+Tensor pick(const UnitState& held, State state) {
   if (state == State::master) return held.master ? held.master : held.weights;
   return state == State::mean ? held.mean : held.variance;
 }

@@ -8,6 +8,7 @@
 
 // `master` is the most exact copy of the weights that the precision keeps. The others are AdamW's moments.
 enum class State { master, mean, variance };
+Tensor pick(const UnitState& held, State state);
 
 // A source writes the values of any piece that it is asked for.
 using Source = std::function<void(const Piece& piece, std::span<float> values)>;

@@ -35,11 +35,7 @@ void Log::record(const OrderedJson& event) {
   if (metrics_) warn(metrics_->write(event));
 }
 
-void Log::sync() {
-  if (metrics_) warn(metrics_->sync());
-}
-
-void Log::start(const Backend& backend, const Origin& origin, const Data& data, Notices notices) {
+void Log::start(const Backend& backend, const Origin& origin, const Data& data, i64 copy_bytes, Notices notices) {
   const Json named = to_json(settings_);
   const i64 ranks = trainer_.comm.size();
   record({{"event", "start"},
@@ -55,6 +51,8 @@ void Log::start(const Backend& backend, const Origin& origin, const Data& data, 
           {"roles", roles_as_json()}});
 
   for (const std::string& line : header_lines(settings_, backend, data, ranks)) say(line);
+  if (copy_bytes > 0)
+    say(cat("saves     in the background, from a copy of ", in_bytes(copy_bytes), " a rank in host memory"));
   notices.insert(notices.begin(), backend.notices.begin(), backend.notices.end());
   for (const std::string& notice : notices) {
     if (notice.starts_with("WARNING")) {
@@ -104,6 +102,10 @@ void Log::validation(i64 step, double loss) {
 void Log::sample(i64 step, const std::vector<int>& tokens, const std::string& text) {
   record({{"event", "sample"}, {"step", step}, {"tokens", tokens}, {"text", text}});
   say(cat("\n--- sample at step ", step, " ---\n", settings_.sampling.prompt + text, "\n---\n"));
+}
+
+void Log::checkpoint(i64 step, double paused_seconds, double seconds) {
+  record({{"event", "checkpoint"}, {"step", step}, {"paused_seconds", paused_seconds}, {"seconds", seconds}});
 }
 
 void Log::end(i64 step, Health health, const std::string& weights_hash, const std::string& state_hash) {

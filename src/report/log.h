@@ -15,17 +15,19 @@ class Log {
       const Origin& origin);
 
   // The header, and then the events of the run.
-  void start(const Backend& backend, const Origin& origin, const Data& data, Notices notices);
+  void start(const Backend& backend, const Origin& origin, const Data& data, i64 copy_bytes, Notices notices);
   void begin_step(i64 step);
   void end_step(i64 step, const StepResult& result);
   void validation(i64 step, double loss);
   void sample(i64 step, const std::vector<int>& tokens, const std::string& text);
+  void checkpoint(i64 step, double paused_seconds, double seconds);
   void end(i64 step, Health health, const std::string& weights_hash, const std::string& state_hash);
 
   void say(const std::string& text);
   void warn(const std::string& text);
-  // Call this before saving a checkpoint, so that none is ever ahead of its metrics.
-  void sync();
+  // The leader's writer calls this before it commits a checkpoint, so that none is ever ahead of its metrics. It
+  // returns a warning, or nothing, because only the main thread may print.
+  std::string sync() { return metrics_->sync(); }
 
   // All that decides the bits, besides the settings and the data.
   const std::string computed_on;

@@ -1,8 +1,8 @@
 // OUT/metrics.jsonl: one JSON object a line, written as it happens.
 #pragma once
 
+#include <atomic>
 #include <sstream>
-#include <utility>
 
 #include "src/base/json.h"
 
@@ -28,7 +28,7 @@ class Metrics {
     });
   }
 
-  // Waits until all that was written is on the disk.
+  // Waits until all that was written is on the disk. Another thread may call this, while lines are being added.
   std::string sync() {
     return attempt([&] { file_->sync(); });
   }
@@ -39,7 +39,7 @@ class Metrics {
     try {
       work();
     } catch (const Error& error) {
-      if (!std::exchange(failed_, true)) return cat(error.what(), " Training goes on, but metrics will be missing.");
+      if (!failed_.exchange(true)) return cat(error.what(), " Training goes on, but metrics will be missing.");
     }
     return "";
   }
@@ -53,11 +53,15 @@ class Metrics {
 
   std::string lines_up_to(const fs::path& path, i64 last_step) {
     std::string kept;
+    bool is_past = false;
     std::istringstream file(is_there(path) ? read_file(path, INT64_MAX) : "");
     for (std::string line; std::getline(file, line);) {
       const Json event = try_json(line);  // A line that a crash cut short does not parse.
       if (!event.is_object() || !event.contains("event") || event["event"] == "end") continue;
-      if (event.contains("step") && event["step"] > last_step) break;
+      const bool is_later = event.contains("step") && event["step"] > last_step;
+      is_past = is_past || is_later;
+      // A checkpoint is logged when it is whole, which may be some steps after its own.
+      if (is_later || (is_past && event["event"] != "checkpoint")) continue;
       if (event["event"] == "val" && event.value("step", Json()).is_number()) last_validated_step_ = event["step"];
       kept += line + "\n";
     }
@@ -66,6 +70,6 @@ class Metrics {
 
   std::optional<File> file_;
   i64 last_validated_step_ = -1;
-  bool failed_ = false;
+  std::atomic<bool> failed_ = false;
   bool mid_line_ = false;  // A write failed, perhaps after part of a line.
 };

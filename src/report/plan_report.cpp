@@ -3,7 +3,9 @@
 #include <iostream>
 
 #include "src/base/host.h"
+#include "src/model/lora.h"
 #include "src/start/defaults.h"
+#include "src/store/state_copy.h"
 #include "src/train/advice.h"
 
 namespace {
@@ -14,7 +16,7 @@ constexpr std::pair<const char*, i64 Bytes::*> headings[] = {{"weights", &Bytes:
                                                              {"buffers", &Bytes::buffers},
                                                              {"activations", &Bytes::activations}};
 
-void print_table(const Settings& settings, i64 ranks) {
+void print_table(const Settings& settings, i64 ranks, i64 copy_bytes) {
   std::vector<Plan> plans;
   for (i64 stage = 0; stage <= 3; ++stage) {
     Settings staged = settings;
@@ -39,6 +41,7 @@ void print_table(const Settings& settings, i64 ranks) {
     row("cuDNN's scratch", [&](i64 stage) { return in_bytes(plans[stage].bytes.attention_scratch); });
   row("total", [&](i64 stage) { return in_bytes(plans[stage].bytes.total()); });
   if (settings.device.is_gpu()) row("libraries' allowance", [&](i64) { return in_bytes(library_allowance(ranks)); });
+  if (copy_bytes > 0) row("host's copy for saves", [&](i64) { return in_bytes(copy_bytes); });
   row("state, bytes/parameter",
       [&](i64 stage) { return fixed(static_cast<double>(plans[stage].bytes.lasting()) / plans[stage].parameters, 2); });
   row("sent in a step", [&](i64 stage) { return in_bytes(plans[stage].wire_bytes); });
@@ -63,13 +66,19 @@ Budget planned_budget(const Settings& settings, i64 memory, i64 ranks) {
   return {std::max<i64>(0, memory - library_allowance(ranks)), source + ", less the libraries' allowance"};
 }
 
+// What rank 0, which has as much to save as any, keeps in host memory if there is room.
+i64 copy_for_saves(const Settings& settings, const Origin& origin, i64 ranks) {
+  return settings.saves_in_background(origin.step()) ? state_copy_bytes(make_layout(settings, ranks), 0) : 0;
+}
+
 // The tools read this, and so need no knowledge of their own about flags, defaults or memory.
-void print_json(const Settings& settings, i64 ranks, i64 memory) {
+void print_json(const Settings& settings, i64 ranks, i64 memory, i64 copy_bytes) {
   const Plan plan = make_plan(settings, ranks);
   OrderedJson json{{"parameters", plan.parameters},
                    {"trained_parameters", plan.trained_parameters},
                    {"bytes_per_rank", to_json(plan.bytes)},
                    {"wire_bytes_per_step", wire_bytes_as_json(plan.wire_bytes)}};
+  json["save_copy_bytes"] = copy_bytes;
   json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
   const std::string problem = diagnose(settings, ranks, planned_budget(settings, memory, ranks));
   json["fits"] = problem.empty();
@@ -131,11 +140,11 @@ void make_and_print(Group& world, const CommandLine& line) {
   complete_settings(world, origin, data, settings, notices);
   const i64 ranks = settings.plan_ranks == unset ? world.size() : settings.plan_ranks;
   if (!world.is_leader()) return;
-  const i64 memory = memory_for_each(settings, placement, ranks);
+  const i64 memory = memory_for_each(settings, placement, ranks), copy_bytes = copy_for_saves(settings, origin, ranks);
   if (settings.json) {
-    print_json(settings, ranks, memory);
+    print_json(settings, ranks, memory, copy_bytes);
   } else {
-    print_table(settings, ranks);
+    print_table(settings, ranks, copy_bytes);
     print_outlook(settings, ranks, memory, line.arguments.contains("batch-tokens") || origin.resumed);
   }
 }

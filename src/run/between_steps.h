@@ -7,7 +7,7 @@
 class BetweenSteps {
  public:
   BetweenSteps(Trainer& trainer, const Settings& settings, const Origin& origin, const Data& data, const Loader& loader,
-               Log& log);
+               StateCopy& copy, Log& log);
 
   // Both of these return whether the run goes on to another step.
   bool before_first_step();
@@ -18,6 +18,7 @@ class BetweenSteps {
 
  private:
   bool is_due(i64 step, i64 every) const;
+  bool between_passes();
   bool validate_if_due(i64 step);
   bool sample_and_save(i64 step, bool stop);
   bool has_more_to_do(i64 step) { return step < settings_.last_step() && !watch_.gives_up(); }

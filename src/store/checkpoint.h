@@ -4,6 +4,8 @@
 // A folder gets the name step_N only when it is whole and on the disk. docs/checkpoints.md has the format.
 #pragma once
 
+#include <atomic>
+
 #include "src/base/words.h"
 #include "src/store/manifest.h"
 #include "src/store/tokenizer_files.h"
@@ -20,11 +22,19 @@ void remove_checkpoint(const fs::path& folder);
 // Removes what a job that was killed has left of a save or of a removal.
 void remove_temporaries(const fs::path& run);
 
-// The calls from here on are collective. All ranks get the same result, or throw the same error.
+// A save has two parts, and src/run/save.h says who calls them when. Neither harms an earlier checkpoint if it throws.
 
-// Saves the engine's state, and the leader's tokenizer files, with the manifest, whose lists of files it fills in.
-// It throws if the checkpoint could not be completed, which harms no earlier one.
-void save_checkpoint(const Fsdp& fsdp, Manifest manifest, const TokenizerFiles& tokenizer, const fs::path& run);
+// First each rank writes and syncs its shard, in a temporary folder. It leaves off once `is_abandoned` is set.
+using StateReader = std::function<std::vector<float>(State state, const Piece& piece)>;
+ShardFile write_shard(const Layout& layout, int rank, const StateReader& read, const fs::path& run, i64 step,
+                      const std::atomic<bool>& is_abandoned);
+// The manifest's list of files, from what each rank's `write_shard` returned.
+std::vector<ShardFile> describe_shards(const Layout& layout, const std::vector<i64>& sizes,
+                                       const std::vector<std::string>& checksums);
+// Once all have done so, one rank adds the tokenizer's files and the manifest, and gives the folder its name.
+void commit_checkpoint(Manifest manifest, const TokenizerFiles& tokenizer, const fs::path& run);
+
+// The calls from here on are collective. All ranks get the same result, or throw the same error.
 
 // Verifies every byte.
 Checkpoint open_checkpoint(Group& group, const fs::path& folder);

@@ -9,6 +9,10 @@ namespace {
 
 constexpr const char* temporary_prefix = "tmp_";
 
+// A shard is written a little at a time, and synced every so often. So no one call takes long: a slow disk can be told
+// from a dead one, and a save can be given up quickly.
+constexpr i64 elements_in_a_write = i64{1} << 18, elements_between_syncs = i64{1} << 25;
+
 fs::path with_prefix(const std::string& prefix, const fs::path& folder) {
   return folder.parent_path() / (prefix + folder.filename().string());
 }
@@ -23,26 +27,6 @@ ShardFile describe_shard(const Layout& layout, int rank) {
   return file;
 }
 
-void write_shard(const Fsdp& fsdp, const fs::path& folder, ShardFile& file) {
-  const std::vector<Piece> pieces = fsdp.layout.pieces(fsdp.comm.rank());
-  std::vector<std::pair<std::string, Shape>> tensors;
-  for (const Piece& piece : pieces) {
-    for (const auto& [state, suffix] : saved_states) tensors.push_back({piece.parameter->name + suffix, {piece.count}});
-  }
-
-  SafetensorsWriter writer(folder / file.name, tensors);
-  for (const Piece& piece : pieces) {
-    for (const auto& [state, suffix] : saved_states) {
-      const std::vector<float> values = read_state(fsdp, state, piece.unit, piece.in_unit());
-      require_finite(values, piece.parameter->name + suffix);
-      writer.append(values);
-    }
-  }
-  writer.sync();
-  file.bytes = writer.bytes();
-  file.checksum = writer.checksum();
-}
-
 void write_tokenizer(Checkpoint& checkpoint, const TokenizerFiles& files) {
   for (const auto& [name, contents] : files) {
     make_folder(checkpoint.tokenizer_folder());
@@ -53,13 +37,14 @@ void write_tokenizer(Checkpoint& checkpoint, const TokenizerFiles& files) {
 
 }  // namespace
 
+// What stays costs only space, and the next job tries again.
 void remove_temporaries(const fs::path& run) {
-  std::error_code ignored;  // What stays costs only space, and the next job tries again.
+  std::error_code ignored;
   std::vector<fs::path> found;
   for (const auto& entry : fs::directory_iterator(checkpoints_of(run), ignored)) {
     if (entry.path().filename().string().starts_with(cat(temporary_prefix, "step_"))) found.push_back(entry.path());
   }
-  for (const fs::path& folder : found) fs::remove_all(folder, ignored);
+  for (const fs::path& folder : found) remove_folder(folder);
 }
 
 // It is renamed first, because half a removal must not look like a damaged checkpoint.
@@ -67,7 +52,7 @@ void remove_checkpoint(const fs::path& folder) {
   const fs::path doomed = with_prefix(temporary_prefix, folder);
   std::error_code ignored;
   fs::rename(folder, doomed, ignored);
-  fs::remove_all(doomed, ignored);
+  remove_folder(doomed);
 }
 
 void set_aside(const fs::path& folder) {
@@ -76,39 +61,62 @@ void set_aside(const fs::path& folder) {
   rename_durably(folder, name);
 }
 
-void save_checkpoint(const Fsdp& fsdp, Manifest manifest, const TokenizerFiles& tokenizer, const fs::path& run) {
-  Group& group = fsdp.comm.host();
-  const fs::path folder = checkpoint_folder(run, manifest.step), temporary = with_prefix(temporary_prefix, folder);
-  Checkpoint checkpoint{temporary, std::move(manifest)};
-  try {
-    group.on_leader([&] {
-      fs::remove_all(temporary);
-      make_folder(temporary);
-    });
-
-    ShardFile mine = describe_shard(fsdp.layout, group.rank());
-    group.agree([&] {
-      if (!mine.ranges.empty()) write_shard(fsdp, temporary, mine);
-    });
-    const std::vector<i64> sizes = group.collect(mine.bytes);
-    const std::vector<std::string> checksums = group.collect(mine.checksum);
-
-    group.on_leader([&] {
-      for (int rank = 0; rank < group.size(); ++rank) {
-        if (sizes[rank] == 0) continue;
-        ShardFile& file = checkpoint.manifest.files.emplace_back(describe_shard(fsdp.layout, rank));
-        file.bytes = sizes[rank];
-        file.checksum = checksums[rank];
-        if (File(temporary / file.name, File::Mode::read).size() != file.bytes)
-          throw Error(file.name, " changed while it was being saved.");
-      }
-      write_tokenizer(checkpoint, tokenizer);
-      write_file(temporary / "manifest.json", to_text(checkpoint.manifest));
-      if (is_there(folder)) set_aside(folder);
-      rename_durably(temporary, folder);
-    });
-  } catch (const Error&) {
-    if (group.is_leader()) remove_temporaries(run);  // If the disk is full, this is what the next try needs.
-    throw;
+ShardFile write_shard(const Layout& layout, int rank, const StateReader& read, const fs::path& run, i64 step,
+                      const std::atomic<bool>& is_abandoned) {
+  ShardFile file = describe_shard(layout, rank);
+  if (file.ranges.empty()) return file;
+  const std::vector<Piece> pieces = layout.pieces(rank);
+  std::vector<std::pair<std::string, Shape>> tensors;
+  for (const Piece& piece : pieces) {
+    for (const auto& [state, suffix] : saved_states) tensors.push_back({piece.parameter->name + suffix, {piece.count}});
   }
+
+  const fs::path temporary = with_prefix(temporary_prefix, checkpoint_folder(run, step));
+  make_folder(temporary);
+  SafetensorsWriter writer(temporary / file.name, tensors);
+  i64 unsynced = 0;
+  for (const Piece& piece : pieces) {
+    for (const auto& [state, suffix] : saved_states) {
+      for (i64 done = 0; done < piece.count; done += elements_in_a_write) {
+        if (is_abandoned) return file;
+        const i64 count = std::min(elements_in_a_write, piece.count - done);
+        const std::vector<float> values = read(state, {piece.parameter, piece.first + done, count, piece.unit});
+        require_finite(values, piece.parameter->name + suffix);
+        writer.append(values);
+        unsynced += count;
+        if (unsynced < elements_between_syncs) continue;
+        writer.sync();
+        unsynced = 0;
+      }
+    }
+  }
+  writer.sync();
+  file.bytes = writer.bytes();
+  file.checksum = writer.checksum();
+  return file;
+}
+
+std::vector<ShardFile> describe_shards(const Layout& layout, const std::vector<i64>& sizes,
+                                       const std::vector<std::string>& checksums) {
+  std::vector<ShardFile> files;
+  for (int rank = 0; rank < layout.ranks; ++rank) {
+    if (sizes[rank] == 0) continue;
+    ShardFile& file = files.emplace_back(describe_shard(layout, rank));
+    file.bytes = sizes[rank];
+    file.checksum = checksums[rank];
+  }
+  return files;
+}
+
+void commit_checkpoint(Manifest manifest, const TokenizerFiles& tokenizer, const fs::path& run) {
+  const fs::path folder = checkpoint_folder(run, manifest.step), temporary = with_prefix(temporary_prefix, folder);
+  for (const ShardFile& file : manifest.files) {
+    if (File(temporary / file.name, File::Mode::read).size() != file.bytes)
+      throw Error(file.name, " changed while it was being saved.");
+  }
+  Checkpoint checkpoint{temporary, std::move(manifest)};
+  write_tokenizer(checkpoint, tokenizer);
+  write_file(temporary / "manifest.json", to_text(checkpoint.manifest));
+  if (is_there(folder)) set_aside(folder);
+  rename_durably(temporary, folder);
 }

@@ -103,6 +103,7 @@ void Backend::require_room(const TrainingConfig& config) {
     const Budget budget = cuda_ ? gpu_budget(placement_, cuda_->free_bytes(), comm_->size(), config.device.memory_limit)
                                 : host_budget(placement_, config.device.memory_limit);
     if (const std::string problem = diagnose(config, comm_->size(), budget); !problem.empty()) throw Error(problem);
+    spare_host_bytes = room_for_copy(placement_, config.device, make_plan(config, comm_->size()).bytes.total());
   });
 }
 

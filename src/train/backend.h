@@ -23,6 +23,7 @@ class Backend {
   std::string description, libraries;  // For the run's header, once the kernels are settled.
   std::string hardware;                // The card or the processor, and all else that picks the kernels.
   std::string why_not_cudnn;           // On a GPU, this is empty if attention runs on cuDNN.
+  i64 spare_host_bytes = 0;            // What `require_room` found that this rank can spare for saves.
   Notices notices;
 
  private:

@@ -27,3 +27,13 @@ Budget host_budget(const Placement& placement, i64 limit) {
   return {free_bytes / placement.ranks_on_host,
           cat(in_bytes(free_bytes), " free on the host", shared_by(placement.ranks_on_host))};
 }
+
+// The copy is a convenience, and must never be what makes a run swap or be killed. So it takes at most half of what the
+// run leaves free, after a reserve for all that the plan does not count.
+i64 room_for_copy(const Placement& placement, const DeviceConfig& config, i64 planned) {
+  constexpr i64 reserve = i64{256} << 20;
+  const i64 free_bytes = std::min(free_host_bytes() / placement.ranks_on_host, free_address_bytes());
+  if (config.is_gpu()) return (free_bytes - reserve) / 2;  // The plan and --memory-limit are about the GPU's memory.
+  const i64 room = (free_bytes - planned - reserve) / 2;
+  return config.memory_limit == unset ? room : std::min(room, config.memory_limit - planned);
+}

@@ -20,3 +20,6 @@ constexpr i64 library_allowance(i64 ranks) { return gpu_reserve + 500'000'000 + 
 // This rank's share of what is free now. `limit` is --memory-limit.
 Budget gpu_budget(const Placement& placement, i64 free_bytes, i64 ranks, i64 limit);
 Budget host_budget(const Placement& placement, i64 limit);
+
+// The host memory that this rank can spare for the copy that saves are written from, if the plan's total is `planned`.
+i64 room_for_copy(const Placement& placement, const DeviceConfig& config, i64 planned);

@@ -66,6 +66,22 @@ Health DivergenceWatch::health() {
   return *health_;
 }
 
+void DivergenceWatch::judge_soon(const std::function<void()>& then) {
+  // Data in order is not tested on the next batch. A run in trouble is likely to fail the test, and may end here.
+  if (health_ || trainer_.config.data.no_shuffle || history_.bad_steps > 0 || history_.has_fallen) {
+    health();
+    return then();
+  }
+  trainer_.before_next_update = [this, then](const StepTotals& totals) {
+    const i64 counted = totals.targets - totals.ignored;
+    present_loss_ = counted > 0 && totals.failures == 0 ? totals.loss.value() / counted : NAN;
+    const bool passes = present_loss_ <= bar_for_weights();
+    health_ = passes ? Health::sound : judge();
+    then();
+    return passes;
+  };
+}
+
 Health DivergenceWatch::judge() {
   if (history_.skipped_steps >= most_skipped_steps) return Health::diverged;
   // Weights do too well on the batch that they have just trained on, above all at a high rate. So the test avoids that

@@ -28,6 +28,10 @@ class DivergenceWatch {
   // Is the run past hope, so that it should end now?
   bool gives_up();
 
+  // Calls `then` once the health of the present weights is known, and while the watch is still at their step. That is
+  // usually during the next step, whose own forward pass is the test, so that a save need not pause for one.
+  void judge_soon(const std::function<void()>& then);
+
   const LossHistory& history() const { return history_; }
   // Why the run counts as diverged, as a part of a sentence.
   std::string evidence() const;

@@ -19,11 +19,12 @@ inline int choose_token(const std::vector<float>& logits, double temperature, Ra
   return chosen == running.end() ? best : static_cast<int>(chosen - running.begin());
 }
 
-// Continues `tokens`, and returns the new ones. It ends early if any rank is asked to stop.
-inline std::vector<int> sample(Trainer& trainer, const SamplingConfig& config, std::vector<int> tokens) {
+// Continues `tokens`, and returns the new ones. It ends early if it must stop.
+inline std::vector<int> sample(Trainer& trainer, const SamplingConfig& config, std::vector<int> tokens,
+                               const MustStop& must_stop = never_stop) {
   const Random random = Random::of(trainer.config.seed, Purpose::sampling);
   const i64 given = std::ssize(tokens), window = std::min(trainer.config.data.seq_len, given + config.generate);
-  for (i64 i = 0; i < config.generate && !any_rank_stops(trainer.comm.host()); ++i) {
+  for (i64 i = 0; i < config.generate && !must_stop(); ++i) {
     tokens.push_back(choose_token(trainer.predict(tokens, window), config.temperature, random.at(i)));
   }
   trainer.fsdp.forget_gathered();  // This way every step sends the same bytes, whatever came before it.

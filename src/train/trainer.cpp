@@ -5,6 +5,8 @@
 //   clip, and update this rank's slice of the weights
 #include "src/train/trainer.h"
 
+#include <utility>
+
 #include "kernels/floats.h"
 #include "src/base/signals.h"
 #include "src/fsdp/optimizer.h"
@@ -47,6 +49,10 @@ StepResult Trainer::step(i64 step, const Loader& data) {
   add_gradient_squares(fsdp, totals);
   if (stop_requested()) device.fill({&totals->stops, Type::byte, 1, 1}, 1, Stream::comm);
   reduce_totals();
+
+  // After a save, this step's loss also tells whether the saved weights are sound. A first reading can skip this.
+  const auto inspect = std::exchange(before_next_update, nullptr);
+  if (inspect && !inspect(await_totals())) return this->step(step, data);
 
   // Without this wait, the update could read the norm or the summed gradients before the communication stream has
   // written them. A step whose update is skipped still counts, for the schedule and for AdamW's bias correction.
@@ -105,17 +111,16 @@ const StepTotals& Trainer::await_totals() {
   return *static_cast<const StepTotals*>(host_totals_.get());
 }
 
-bool any_rank_stops(Group& group) { return std::ranges::max(group.collect(int{stop_requested()})) != 0; }
-
-// Forward passes alone. A validation can be long, so it gives way to a request to stop.
-std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_batches, bool is_validation) {
+// Forward passes alone.
+std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_batches, bool is_validation,
+                                             const MustStop& must_stop) {
   device.fill(memory.totals, 0);
   std::vector<int> batch(memory.batches.cols);
   const i64 begin = micro_batches.begin, end = micro_batches.end;
   i64 mine = 0, counted = 0;  // The targets that count: on this rank, and on all.
   i64 first = begin;
   for (; first < end; first += comm.size()) {
-    if (is_validation && first > begin && any_rank_stops(comm.host())) break;
+    if (first > begin && must_stop()) break;
     // A rank without a micro-batch still makes the pass, because the others need its slices of the weights.
     const i64 j = first + comm.rank();
     Sequences sequences(0);
@@ -133,15 +138,15 @@ std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_bat
   return first < end ? std::nullopt : std::optional(result);
 }
 
-std::optional<double> Trainer::validate(const Loader& data, i64 micro_batches) {
-  const std::optional<Score> result = score(data, {0, micro_batches}, true);
+std::optional<double> Trainer::validate(const Loader& data, i64 micro_batches, const MustStop& must_stop) {
+  const std::optional<Score> result = score(data, {0, micro_batches}, true, must_stop);
   if (!result) return {};
   return result->loss_sum / std::max<i64>(result->counted, 1);
 }
 
 double Trainer::loss_on_batch_of(i64 step, const Loader& data) {
   const i64 first = first_micro_batch(step);
-  const Score result = *score(data, {first, first + config.data.micro_batches()}, false);
+  const Score result = *score(data, {first, first + config.data.micro_batches()}, false, never_stop);
   return result.counted > 0 ? result.loss_sum / result.counted : NAN;
 }
 

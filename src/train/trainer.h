@@ -15,8 +15,9 @@ struct StepResult {
   std::optional<Error> failure;  // Why a rank had no data. All ranks hold the same error.
 };
 
-// This is collective. It says whether any rank has been asked to stop.
-bool any_rank_stops(Group& group);
+// Long work calls this between its passes, and ends early if it returns true. All ranks must get the same answer.
+using MustStop = std::function<bool()>;
+inline bool never_stop() { return false; }
 
 // Every rank must make the same calls, the constructor included, and every rank gets the same results.
 class Trainer {
@@ -24,12 +25,16 @@ class Trainer {
   Trainer(Device& its_device, Communicator& its_comm, TrainingConfig its_config);
 
   StepResult step(i64 step, const Loader& data);
-  // Returns the mean loss over the first micro-batches of the data, or nothing if a request to stop cut that short.
-  std::optional<double> validate(const Loader& data, i64 micro_batches);
+  // Returns the mean loss over the first micro-batches of the data, or nothing if it had to stop.
+  std::optional<double> validate(const Loader& data, i64 micro_batches, const MustStop& must_stop = never_stop);
   // Returns the loss that the present weights have on a step's batch, or NaN if none of its targets count.
   double loss_on_batch_of(i64 step, const Loader& data);
   // Returns the logits of the token that follows these. It sees the last `window` of them at most.
   std::vector<float> predict(const std::vector<int>& tokens, i64 window);
+
+  // If this is set, the next step calls it with its totals before the update. If it returns false, it has made passes
+  // of its own, and the step starts again.
+  std::function<bool(const StepTotals&)> before_next_update;
 
   Device& device;
   Communicator& comm;
@@ -45,7 +50,7 @@ class Trainer {
     double loss_sum;
     i64 counted;
   };
-  std::optional<Score> score(const Loader& data, Range micro_batches, bool is_validation);
+  std::optional<Score> score(const Loader& data, Range micro_batches, bool is_validation, const MustStop& must_stop);
   void read_step(i64 step, const Loader& data);
   void reduce_totals();
   const StepTotals& await_totals();

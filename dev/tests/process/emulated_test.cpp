@@ -37,6 +37,17 @@ TEST_F(Emulated, ResumesOnOtherGpusAndBetweenDevices) {
   EXPECT_NEAR(events("mixed", "val").back()["loss"], events("straight", "val").back()["loss"], 1e-5);
 }
 
+// The second job's saves come from the pinned copy, and the third's from the GPUs, through the writers' own threads.
+TEST_F(Emulated, SavesInTheBackgroundAreThoseThatPause) {
+  succeed(1, brief + "-v 0 -g 0 --keep-every 1 --stop-after 1 -o run");
+  fs::copy(folder / "run", folder / "paused", fs::copy_options::recursive);
+  EXPECT_TRUE(has(succeed(2, "-o run --resume", gpus(2, 1)), "in the background"));
+  succeed(2, "-o paused --resume --pause-to-save", gpus(2, 2));
+  ASSERT_EQ(saved_steps("run").size(), 4U);
+  for (const std::string& name : listing("run/checkpoints"))
+    EXPECT_TRUE(contents("run/checkpoints/" + name) == contents("paused/checkpoints/" + name)) << name;
+}
+
 TEST_F(Emulated, RanksThatShareAGpuShareItsMemory) {
   EXPECT_TRUE(has(refusal(3, "-e d12 -b 1", 2, gpus(1, 0) + " EMULATOR_MEMORY=6000000000"),
                   "free on the GPU, shared by 3 ranks"));

@@ -9,7 +9,9 @@
 namespace {
 
 using Fault = ProcessTest;
-const std::string endless = small + "-x 1000000 -n 1000000 -v 0 ";
+const std::string endless = small + "-x 1000000 -v 0 " + (saves_are_slowed() ? "-n 2 --keep 1 " : "-n 1000000 ");
+// With slowed saves, one is in flight from this step on.
+const i64 under_way = saves_are_slowed() ? 3 : 1;
 
 // Signal 0 only asks whether a process is there, so this test harms nothing when it fails.
 TEST_F(Fault, ATestSignalsNoProcessThatItDidNotStart) {
@@ -24,7 +26,7 @@ TEST_F(Fault, ASignalAtOneRankSavesAndStopsAll) {
   i64 step = 0;
   for (const auto& [rank, number] : {std::pair{0, SIGINT}, {2, SIGTERM}, {1, SIGUSR1}, {0, SIGHUP}}) {
     start(3, endless + "-o run --resume -z 2");
-    ASSERT_TRUE(wait_for_step("run", step + 1));
+    ASSERT_TRUE(wait_for_step("run", step + under_way));
     send_signal(pid_of(rank), number);
     const Outcome outcome = finish();
     EXPECT_EQ(outcome.status, 0) << outcome.err;
@@ -52,7 +54,7 @@ TEST_F(Fault, SignalsDuringMatmulsChangeNoBit) {
 
 TEST_F(Fault, SIGUSR1ThroughTheLauncher) {
   start(2, endless + "-o run");
-  ASSERT_TRUE(wait_for_step("run", 1));
+  ASSERT_TRUE(wait_for_step("run", under_way));
   send_signal(launcher(), SIGUSR1);
   EXPECT_EQ(finish().status, 0);
   EXPECT_EQ(listing("run/checkpoints").size(), 1U);
@@ -111,7 +113,7 @@ TEST_F(Fault, AHangInMpisAbortStillEndsTheJob) {
 
 TEST_F(Fault, ADeadRankEndsTheJob) {
   start(3, endless + "-o run");
-  ASSERT_TRUE(wait_for_step("run", 1));
+  ASSERT_TRUE(wait_for_step("run", under_way));
   send_signal(pid_of(1), SIGKILL);
   EXPECT_NE(finish().status, 0);
 }
@@ -171,10 +173,12 @@ std::string full_disk(const std::string& path_part) {
 }
 
 TEST_F(Fault, AFailedSaveIsReportedOnceAndTriedAgain) {
-  const Outcome outcome = run(3, small + "-x 6 -n 2 --keep 0 -o run", full_disk("step_00000004"));
+  const Outcome outcome = run(3, small + "-x 6 -n 2 --keep-every 4 -o run", full_disk("step_00000004"));
   EXPECT_EQ(outcome.status, 0);
   EXPECT_EQ(occurrences(outcome.err, "No space left"), 1) << outcome.err;
   EXPECT_EQ(listing("run/checkpoints"), (std::vector<std::string>{"step_00000002", "step_00000006"}));
+  succeed(1, small + "-x 6 -n 0 -o straight");
+  EXPECT_EQ(results("run"), results("straight"));
 }
 
 TEST_F(Fault, AFailedFinalSaveExitsWithOneButStillExports) {
@@ -182,6 +186,8 @@ TEST_F(Fault, AFailedFinalSaveExitsWithOneButStillExports) {
                   "step 4 was not saved"));
   EXPECT_TRUE(fs::exists(folder / "model/model.safetensors"));
   EXPECT_TRUE(has(succeed(1, "-o run --resume"), "step_00000002"));
+  succeed(1, small + "-x 4 -n 0 -o straight");
+  EXPECT_EQ(results("run"), results("straight"));
 }
 
 TEST_F(Fault, ThreeFailedSavesInARowExitWithOne) {
@@ -208,7 +214,7 @@ TEST_F(Fault, ATokenFileThatGoesBadLosesNoStep) {
   const std::string tokens = token_file(std::vector<std::uint16_t>(4000, 7));
   put(folder / "data.bin", tokens);
   start(3, endless + "-o run -i data.bin");
-  ASSERT_TRUE(wait_for_step("run", 2));
+  ASSERT_TRUE(wait_for_step("run", under_way + 1));
   fs::resize_file(folder / "data.bin", 2000);
   const Outcome outcome = finish();
   EXPECT_EQ(outcome.status, 1);

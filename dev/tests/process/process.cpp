@@ -53,8 +53,9 @@ void ProcessTest::start(int ranks, const std::string& flags, const std::string& 
 }
 
 void ProcessTest::start_on(const std::string& launcher, const std::string& flags, const std::string& before) {
-  const std::string rank = cat("RANK=${PMI_RANK:-$OMPI_COMM_WORLD_RANK}; echo $$ > pid.", jobs_ + 1, ".$RANK; ", before,
-                               "\nexec ", shell_word(variable("TRAIN_GPT")), " ", flags);
+  const char* slow_saves = saves_are_slowed() ? "export LD_PRELOAD=$FAULTS; " : "";
+  const std::string rank = cat("RANK=${PMI_RANK:-$OMPI_COMM_WORLD_RANK}; echo $$ > pid.", jobs_ + 1, ".$RANK; ",
+                               slow_saves, before, "\nexec ", shell_word(variable("TRAIN_GPT")), " ", flags);
   spawn(cat("exec ", launcher, " bash -c ", shell_word(rank)));
 }
 
@@ -125,7 +126,7 @@ std::vector<Json> ProcessTest::results(const std::string& out) const {
   for (Json event : events(out)) {
     for (const char* varying : {"seconds", "tokens_per_second", "bytes_per_rank", "wire_bytes_per_step"})
       event.erase(varying);
-    if (event["event"] != "start") kept.push_back(event);
+    if (event["event"] != "start" && event["event"] != "checkpoint") kept.push_back(event);
   }
   EXPECT_FALSE(kept.empty()) << out;
   return kept;

@@ -17,6 +17,8 @@ inline const std::string small_on_tokens =
     "--layers 3 --heads 3 --width 9 --context 7 --vocab 131 -b 2 -d 70 -i data/train.bin -j data/val.bin -g 4 ";
 
 std::string variable(const char* name);
+// The tests of kills, signals and full disks run a second time with FAULT_SLOW set, so that a save is always in flight.
+inline bool saves_are_slowed() { return std::getenv("FAULT_SLOW") != nullptr; }
 
 // Signals one process, and says whether it was there. A rank that never started has the id 0, which `kill` takes to
 // mean the caller's whole process group, with make and whatever ran it. Here that id fails the test instead.

@@ -35,7 +35,7 @@ TEST_F(Resume, FromAnotherFolderOrFromNothing) {
 }
 
 TEST_F(Resume, ChangesAreAnnouncedOrRefused) {
-  succeed(2, small + "-x 4 -n 1 --keep 0 -o run");
+  succeed(2, small + "-x 4 -n 1 --keep 0 --pause-to-save -o run");
   EXPECT_EQ(listing("run/checkpoints").size(), 4U);
   const std::string before = get(folder / "run/metrics.jsonl");
   EXPECT_TRUE(has(refusal(2, small + "-o run"), "already holds checkpoints"));
@@ -60,7 +60,7 @@ TEST_F(Resume, ANewLengthIsExplained) {
 }
 
 TEST_F(Resume, MilestonesAreKeptAndBranchesEndOnTheSourcesBits) {
-  succeed(2, small + "-x 40 -n 5 --keep 2 --keep-every 15 -o source");
+  succeed(2, small + "-x 40 -n 5 --keep 2 --keep-every 15 --pause-to-save -o source");
   const Names kept{"step_00000015", "step_00000030", "step_00000035", "step_00000040"};
   ASSERT_EQ(listing("source/checkpoints"), kept);
   const std::string log = get(folder / "source/metrics.jsonl"),
@@ -109,7 +109,7 @@ TEST_F(Resume, FormatVersionOneStillOpens) {
 
 class Damage : public ProcessTest {
  protected:
-  void SetUp() override { succeed(3, small + "-x 6 -n 3 -o good"); }
+  void SetUp() override { succeed(3, small + "-x 6 -n 3 --pause-to-save -o good"); }
   fs::path fresh_copy() {
     fs::remove_all(folder / "run");
     fs::copy(folder / "good", folder / "run", fs::copy_options::recursive);
@@ -166,22 +166,23 @@ TEST_F(Damage, ANewerFormatIsRefused) {
 }
 
 // The job is killed before the first, then the second, ... of the calls that make up its second save and
-// the removal of its first.
+// the removal of its first. When saves are slowed, the job trains on meanwhile.
 TEST_F(Resume, AfterAKillInEveryPhaseOfASave) {
-  const std::string flags = small + "-x 3 -n 1 --keep 1 -v 0 -g 0 ";
+  const std::string flags = small + "-x 4 -n 1 --keep 1 -v 0 -g 0 ";
   succeed(1, flags + "-o straight");
   succeed(2, flags + "--stop-after 1 -o first");
+  const std::string resume = saves_are_slowed() ? "-o run --resume" : "-o run --resume --stop-after 2";
   int kills = 0;
   for (;; ++kills) {
     fs::remove_all(folder / "run");
     fs::copy(folder / "first", folder / "run", fs::copy_options::recursive);
-    if (run(2, "-o run --resume --stop-after 2", cat("export LD_PRELOAD=$FAULTS FAULT_KILL=", kills + 1)).status == 0)
-      break;
+    const Outcome outcome = run(2, resume, cat("export LD_PRELOAD=$FAULTS FAULT_KILL=", kills + 1));
+    if (outcome.status == 0 || fs::exists(folder / "run/checkpoints/tmp_step_00000003")) break;
     const std::string out = succeed(1, "-o run --resume");
     EXPECT_TRUE(has(out, "Resuming from"));
     EXPECT_FALSE(has(out, "damaged"));
     EXPECT_EQ(results("run"), results("straight"));
-    EXPECT_EQ(listing("run/checkpoints"), Names{"step_00000003"});
+    EXPECT_EQ(listing("run/checkpoints"), Names{"step_00000004"});
     ASSERT_LT(kills, 50);
   }
   EXPECT_GE(kills, 8);

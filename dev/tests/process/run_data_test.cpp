@@ -59,7 +59,7 @@ TEST_F(RunData, TheTokenizerIsReadAtTheStart) {
 }
 
 TEST_F(RunData, TheCopyOfTheTokenizerIsVerifiedLikeTheShards) {
-  succeed(1, small_on_tokens + "-x 4 -n 2 -o run");
+  succeed(1, small_on_tokens + "-x 4 -n 2 --pause-to-save -o run");
   put(folder / "run/checkpoints/step_00000004/tokenizer/vocab.json", "{}");
   EXPECT_TRUE(has(succeed(2, "-o run --resume"), "tokenizer/vocab.json does not match its checksum"));
 }

@@ -32,7 +32,7 @@ TEST_F(Storage, AMountThatCannotRenameFoldersIsRefusedBeforeStepOne) {
 }
 
 TEST_F(Storage, AReadErrorIsNoDamage) {
-  succeed(2, small + "-x 9 -n 3 -o run --stop-after 6");
+  succeed(2, small + "-x 9 -n 3 --pause-to-save -o run --stop-after 6");
   const std::string log = get(folder / "run/metrics.jsonl");
   for (const std::string name : {"manifest.json", "rank_00001"}) {
     const std::string stale = "FAULT_STALE=step_00000006/" + name;

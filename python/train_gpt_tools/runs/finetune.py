@@ -210,6 +210,9 @@ def main() -> int:
     device = launch.plan(["--device", arguments.given.device or "auto"])["device"]
     # On a CPU one rank uses every core. Several would wait for whichever has the longest row.
     ranks = launch.ranks(1 if device == "cpu" else None)
+    if device == "cpu":
+        # There an epoch takes far longer than its save, and a copy of the state would add two fifths to the memory.
+        arguments.train_flags.append("--pause-to-save")
     if arguments.plan and arguments.resume and folder.checkpoints(arguments.out):
         flags = [*resume(arguments).flags, "--out", arguments.out, "--plan"]
         return launch.train(1, ["--ranks", ranks, *flags, *(["--json"] if arguments.json else [])])
