@@ -151,8 +151,9 @@ bench: $(BIN)/train_gpt $(PYTHON_READY)
 	$(WITH_PYTHON) dev/twin/bench.py $(ARGS)
 bench-ops: $(T)/gpu/bench_ops
 	@$< $(ARGS)
-bench-store: $(T)/train_gpt
+bench-store: $(T)/train_gpt $(PYTHON_READY)
 	@LAUNCH='$(LAUNCH)' TRAIN_GPT=$< dev/bench_store.sh
+	@LAUNCH='$(LAUNCH)' TRAIN_GPT=$< $(PYTHON) dev/twin/saves.py
 local-clipping: $(T)/gpu/local_clipping
 	@$(LAUNCH) -np $(or $(RANKS),4) $< $(ARGS)
 
