@@ -87,7 +87,8 @@ void Origin::settle_lora(Group& world, Settings& settings, Notices& notices) {
       settings.adapter = fs::canonical(settings.adapter);
     }
     if (!settings.lora.is_on()) refuse_lone_flags(settings);
-    if (!settings.moved_base.empty() && (!has_adapters || saved.base.folder.empty()) && !settings.resume)
+    const bool starts_afresh = settings.resume && !resumed;  // The same command will serve once there is a checkpoint.
+    if (!settings.moved_base.empty() && saved.base.folder.empty() && !starts_afresh)
       throw Error("--base names the frozen model of a LoRA checkpoint, once that has moved. Here, use --model.");
   });
   if (adapter) require_same_files(world, settings.adapter, adapter->files);

@@ -10,46 +10,32 @@ namespace {
 
 // PEFT has many variants of LoRA, and gains more. Each is off while its key is null, false or empty. So a key must be
 // off unless it is one of these, which we either read or know to leave the arithmetic alone.
-const std::set<std::string> known_keys = {"auto_mapping",
-                                          "base_model_name_or_path",
-                                          "bias",
-                                          "ensure_weight_tying",
-                                          "eva_config",
-                                          "exclude_modules",
-                                          "fan_in_fan_out",
-                                          "inference_mode",
-                                          "init_lora_weights",
-                                          "layers_pattern",
-                                          "layers_to_transform",
-                                          "lora_alpha",
-                                          "lora_dropout",
-                                          "megatron_core",
-                                          "peft_type",
-                                          "peft_version",
-                                          "qalora_group_size",
-                                          "r",
-                                          "revision",
-                                          "runtime_config",
-                                          "target_modules",
-                                          "task_type",
-                                          "use_rslora"};
+// clang-format off
+const std::set<std::string> known_keys = {
+    "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules",
+    "fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha",
+    "lora_dropout", "megatron_core", "peft_type", "peft_version", "qalora_group_size", "r", "revision",
+    "runtime_config", "target_modules", "task_type", "use_rslora"};
+// clang-format on
 
 LoraConfig read_adapter_config(const Keys& keys) {
   const Json& json = keys.json;
-  const std::string instead =
-      "train_gpt computes only plain LoRA. Merge the adapter into its base with PEFT's "
-      "merge_and_unload(), and name the result with --model";
+  const std::string remedy =
+      "Merge the adapter into its base with PEFT's merge_and_unload(), and name the result with --model";
   const auto require = [&](const char* key, const Json& usual, const std::vector<Json>& accepted) {
-    if (std::ranges::count(accepted, json.value(key, usual)) == 0) keys.refuse(key, instead);
+    if (std::ranges::count(accepted, json.value(key, usual)) > 0) return;
+    keys.refuse(key, cat("train_gpt computes only plain LoRA, in which that is ", to_text(accepted[0]), ". ", remedy));
   };
   require("peft_type", nullptr, {"LORA"});
   require("task_type", nullptr, {"CAUSAL_LM", nullptr});
   require("bias", "none", {"none"});
   // The other ways to start, such as PiSSA, change the base's weights too.
   require("init_lora_weights", true, {true, false, "gaussian", "eva", "orthogonal"});
+  if (keys.flag("use_dora")) keys.refuse("use_dora", "that is DoRA, and train_gpt computes only plain LoRA. " + remedy);
   for (const auto& [key, value] : json.items()) {
     if (known_keys.contains(key) || value.empty() || value == false) continue;
-    keys.refuse(key.c_str(), key == "use_dora" ? "that is DoRA, and " + instead : instead);
+    keys.refuse(key.c_str(), cat("train_gpt computes only plain LoRA, which has no such setting. ", remedy,
+                                 ". If the key changes nothing, take it out"));
   }
 
   LoraConfig config{.rank = keys.size("r", 8), .alpha = keys.positive("lora_alpha", 8)};
