@@ -13,6 +13,8 @@ static double default_rate(const Settings& settings) {
   if ((settings.model_name == "tiny" || settings.model_name == "llama:tiny") &&
       12 * model.layers * model.width * model.width < 10'000'000)
     return 3e-3;
+  // Ten times the rate of a full fine-tune. docs/models.md has the measurements.
+  if (settings.lora.is_on()) return model.width <= 2048 ? 3e-4 : 1e-4;
   const auto parameters = static_cast<double>(make_layout(model, 1).parameter_count);
   const auto distance = [&](auto row) { return std::max(row.first / parameters, parameters / row.first); };
   return std::ranges::min(gpt3_rates, {}, distance).second;

@@ -53,6 +53,7 @@ TEST_F(Lora, ACheckpointHoldsOnlyTheAdapters) {
   EXPECT_EQ(manifest["format_version"], 2);
   EXPECT_EQ(manifest["settings"]["lora_modules"], "q_proj,v_proj");
   const Json plan = Json::parse(succeed(1, adapt + "--lora-modules q_proj,v_proj --plan --json"));
+  EXPECT_EQ(Json::parse(succeed(1, data + "-e base --lora-rank 3 --plan --json"))["settings"]["lr"], 3e-4);
   EXPECT_EQ(plan["bytes_per_rank"], events("run", "end").at(0)["bytes_per_rank"]);
 }
 
