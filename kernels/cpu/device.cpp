@@ -16,6 +16,7 @@
 #include <thread>
 
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/large_copy.h"
 #include "kernels/error.h"
 
 namespace cpu {
@@ -105,14 +106,8 @@ class CpuDevice final : public Device {
     submit(stream, [=] { std::memset(to.data, byte, to.bytes()); });
   }
   void copy(void* to, const void* from, i64 bytes, Stream stream) override {
-    // One core cannot use all of the memory's speed, and training waits while a save copies the whole state.
-    constexpr i64 block = i64{1} << 20;
-    if (stream == Stream::comm || bytes <= block) return submit(stream, [=] { std::memcpy(to, from, bytes); });
-    compute_team_.each(ceil_div(bytes, block), [&](i64 task) {
-      const i64 start = task * block;
-      std::memcpy(static_cast<char*>(to) + start, static_cast<const char*>(from) + start,
-                  std::min(block, bytes - start));
-    });
+    if (stream == Stream::compute && bytes > large_copy_block) return large_copy(compute_team_, to, from, bytes);
+    submit(stream, [=] { std::memcpy(to, from, bytes); });
   }
   void call_on_host(std::function<void()> task) override { worker_.push(std::move(task)); }
 

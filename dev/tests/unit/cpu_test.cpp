@@ -1,7 +1,8 @@
-// The parts that the CPU kernels are built from: the team of threads, and exp.
+// The parts that the CPU kernels are built from: the team of threads, a large copy, and exp.
 #include <gtest/gtest.h>
 
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/large_copy.h"
 #include "kernels/error.h"
 
 // Short jobs in quick succession, so that helpers often arrive when the job that woke them is over.
@@ -35,6 +36,20 @@ TEST(Team, PassesAHelpersExceptionToTheCallerAndGoesOn) {
   std::atomic<i64> sum = 0;
   team.each(100, [&](i64 task) { sum += task; });
   EXPECT_EQ(sum, 4950);
+}
+
+TEST(LargeCopy, MovesJustItsBytesAtAnyAlignment) {
+  cpu::Team team(3);
+  std::string source(2 * cpu::large_copy_block + 40, '\0');
+  for (size_t i = 0; i < source.size(); ++i) source[i] = static_cast<char>(i % 101 + 1);
+  for (const size_t margin : {0, 1, 4, 15}) {
+    for (const size_t cut : {3, 37, 40}) {
+      const std::string wanted = source.substr(cut), guard(margin, '\0');
+      std::string target(wanted.size() + 2 * margin, '\0');
+      cpu::large_copy(team, &target[margin], &source[cut], std::ssize(wanted));
+      EXPECT_TRUE(target == cat(guard, wanted, guard)) << margin << " " << cut;
+    }
+  }
 }
 
 TEST(Exp, KeepsItsStatedError) {
