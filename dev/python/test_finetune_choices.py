@@ -45,6 +45,7 @@ def test_a_batch_that_the_user_gives_is_kept():
 def test_wider_models_and_larger_files_get_lower_rates():
     assert [choices.learning_rate("llama", width, 10) for width in (576, 2048, 4096)] == ["1e-4", "3e-5", "1e-5"]
     assert [choices.learning_rate("llama", width, 22) for width in (576, 2048, 4096)] == ["3e-5", "3e-5", "1e-5"]
+    assert [choices.learning_rate("llama", width, 10, True) for width in (576, 2048, 4096)] == ["1e-3", "3e-4", "1e-4"]
 
 
 def test_each_flag_reaches_its_program():

@@ -14,7 +14,7 @@ TEXT_SEQ_LEN = {"cpu": 128, "cuda": 1024}
 def learning_rate(family: str, width: int, epoch_steps: int, is_lora: bool = False) -> str:
     """Few steps need a high rate to learn anything. With more steps or a wider model, that rate only adds forgetting.
 
-    docs/models.md has the sweep.
+    LoRA needs ten times the rate. docs/models.md has the sweeps.
     """
     if family == "gpt2" or (width <= 1024 and epoch_steps <= SHORT_EPOCH_STEPS):
         return "1e-3" if is_lora else "1e-4"
