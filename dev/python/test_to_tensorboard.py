@@ -47,6 +47,16 @@ def test_a_finished_run_is_copied_once_however_often_the_script_runs(commands, t
     assert sorted(reader.Tags()["tensors"]) == ["sample", "settings"]
 
 
+def test_a_save_in_the_background_does_not_move_the_clock(mirror):
+    first, second, third = step_lines(3.0, 2.0, 1.0).splitlines(keepends=True)
+    save = json.dumps({"event": "checkpoint", "step": 1, "paused_seconds": 0.0, "seconds": 2.0})
+    mirror.metrics.write_text(f"{first}{second}{save}\n{third}")
+    mirror.update()
+    reader = EventAccumulator(str(mirror.folder))
+    reader.Reload()
+    assert np.diff([point.wall_time for point in reader.Scalars("train/loss")]) == pytest.approx([2, 2])
+
+
 def test_half_a_line_waits_for_its_end(mirror):
     mirror.update()  # The run has not started.
     text = step_lines(3.0, 2.0, None)

@@ -69,7 +69,8 @@ class Mirror:
             version = (status.st_ino, status.st_size, status.st_mtime_ns)
             if version == self.version:
                 return
-            events = read_events(self.metrics)
+            # A save runs beside later steps, so its event would turn the step back and count their time twice.
+            events = [event for event in read_events(self.metrics) if event["event"] != "checkpoint"]
         except FileNotFoundError:
             return  # The run has not started yet.
         self.version = version
