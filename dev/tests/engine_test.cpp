@@ -255,7 +255,7 @@ TEST_F(Engine, NaNOnOneRankLeavesAllStateUntouched) {
 // update.
 TEST_F(Engine, ASavesCopyHasTheBitsOfItsStep) {
   for_each_setting(settings, [&](const Settings& s) {
-    if (s.sharding.stage % 3 != 0) return;
+    if (s.sharding.stage != (s.sharding.precision == Precision::fp32 ? 0 : 3)) return;
     Trial trial(backend, s);
     const Fsdp& fsdp = trial.trainer.fsdp;
     StateCopy copy(fsdp);

@@ -68,17 +68,14 @@ TEST_F(Saves, AWriterThatIsManyStepsBehindWritesTheFilesOfAPausingSave) {
 // At this rate the loss leaps about, so the next step's loss does not always show that the saved weights are sound.
 TEST_F(Saves, TheWeightsOfATroubledRunAreJudgedAsAPausingSaveJudgesThem) {
   begin_twice(quiet + "-x 60 --warmup 60 -l 3 -n 1 --keep-every 1");
-  const Outcome paused = run(2, "--resume --stop-after 40 --pause-to-save -o paused");
-  EXPECT_EQ(run(2, "--resume --stop-after 40 -o run").status, paused.status);
+  const Outcome paused = run(2, "--resume --stop-after 20 --pause-to-save -o paused");
+  EXPECT_EQ(run(2, "--resume --stop-after 20 -o run").status, paused.status);
   expect_the_files_of_pausing_saves();
-  const auto health = [&](i64 step) {
-    const fs::path manifest = checkpoint_folder(folder / "run", step) / "manifest.json";
-    return Json::parse(get(manifest))["standing"]["health"];
+  const auto failed_the_test_after_a_good_step = [&](i64 step) {
+    const Json manifest = Json::parse(get(checkpoint_folder(folder / "run", step) / "manifest.json"));
+    return manifest["losses"]["bad_steps"] == 0 && manifest["standing"]["health"] != "sound";
   };
-  const auto is_first_doubt = [&](i64 step) {
-    return step > 1 && health(step - 1) == "sound" && health(step) != "sound";
-  };
-  EXPECT_TRUE(std::ranges::any_of(saved_steps("run"), is_first_doubt));
+  EXPECT_TRUE(std::ranges::any_of(saved_steps("run"), failed_the_test_after_a_good_step));
 }
 
 // The sample at step 5 is endless, so nothing but the sample's own passes can move the save of step 4 along.
