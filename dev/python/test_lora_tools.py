@@ -13,10 +13,10 @@ from test_lora import ALL, distance, open_adapter, write_adapter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def in_hub_cache(commands, folder, name):
+def in_hub_cache(commands, folder, name, commit):
     """Moves the model to where the hub's client looks when it is offline."""
-    repository, commit = commands.folder / "hub-cache" / "hub" / f"models--{name.replace('/', '--')}", "1" * 40
-    (repository / "refs").mkdir(parents=True)
+    repository = commands.folder / "hub-cache" / "hub" / f"models--{name.replace('/', '--')}"
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
     (repository / "refs" / "main").write_text(commit)
     return shutil.move(folder, repository / "snapshots" / commit)
 
@@ -54,6 +54,7 @@ def test_both_exports_hold_the_best_epoch_after_a_resume_with_a_moved_base(comma
     commands.output(FINETUNE, "bytes", *flags, "--stop-after", 10)
     assert "did not start with --adapter" in commands.refusal(FINETUNE, "bytes", *flags, "--resume", "--adapter", "a")
     (tmp_path / "bytes").rename(tmp_path / "moved")
+    assert "so MODEL must name it anew" in commands.refusal(FINETUNE, "bytes", *flags, "--resume")
     assert "run/model and run/adapter hold epoch 1" in commands.output(FINETUNE, "moved", *flags, "--resume")
     assert saved_steps(tmp_path / "run") == [9, 18]
 
@@ -69,9 +70,12 @@ def test_both_exports_hold_the_best_epoch_after_a_resume_with_a_moved_base(comma
 
 
 def test_a_hub_model_is_not_copied_and_the_adapter_has_its_name(commands, tmp_path, model_folder, sample_file):
-    in_hub_cache(commands, model_folder, "some/model")
+    cached = in_hub_cache(commands, model_folder, "some/model", "1" * 40)
     (tmp_path / "story.txt").write_text(sample_file.read_text()[:3000])
-    commands.output(FINETUNE, "some/model", "story.txt", *ON_CPU, "--lora-rank", 2, "--steps", 2, "--out", "run")
+    words = (FINETUNE, "some/model", "story.txt", *ON_CPU, "--lora-rank", 2, "--steps", 2, "--out", "run")
+    commands.output(*words, "--stop-after", 1)
+    in_hub_cache(commands, cached, "some/model", "2" * 40)  # As if the cache was cleared, and filled again.
+    commands.output(*words, "--resume")
     assert not (tmp_path / "run" / "base").exists()
     assert (
         json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["base_model_name_or_path"]
@@ -104,6 +108,8 @@ def test_generate_takes_the_template_and_the_stops_from_the_adapter_first(comman
         assert greedy(adapted, chat_folder, asked("Hi"), 6)[1] != expected
     assert commands.finish(*words) == (lines(expected), "")
 
+    config = tmp_path / "adapter" / "adapter_config.json"
+    config.write_text(config.read_text(), "utf-8-sig", newline="\r\n")  # As an editor on Windows may save it.
     (tmp_path / "adapter" / "chat_template.jinja").write_text("Q: {{ messages[-1].content }} A:")
     tokens = greedy(adapted, chat_folder, "Q: Hi A:", 3)[0]
     edit_json(tmp_path / "adapter" / "generation_config.json", eos_token_id=tokens[2])
@@ -127,3 +133,7 @@ def test_a_base_that_is_missing_or_wrong_is_refused(commands, tmp_path, chat_fol
     assert "--adapter goes with" in commands.refusal(PREPARE, "a.txt", "--adapter", "adapter", "--out", "out")
     edit_json(tmp_path / "moved" / "config.json", num_hidden_layers=1)  # PEFT alone would only warn.
     assert "is no adapter of moved" in commands.refusal(GENERATE, "moved", "--adapter", "adapter")
+    edit_json(tmp_path / "adapter" / "adapter_config.json", revision="v2")
+    assert "for revision v2 of" in commands.refusal(GENERATE, "adapter")
+    (tmp_path / "adapter" / "adapter_model.safetensors").unlink()
+    assert "without its weights" in commands.refusal(GENERATE, "moved", "--adapter", "adapter")

@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 from train_gpt_tools.command import BadInput
 from train_gpt_tools.models import hub
 
-ADAPTER_FILES = (hub.ADAPTER_CONFIG, "adapter_model.safetensors", *hub.TOKENIZER_FILES)
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = (hub.ADAPTER_CONFIG, *WEIGHT_FILES, *hub.TOKENIZER_FILES)
 SETTINGS_FILES = ("config.json", hub.ADAPTER_CONFIG, *hub.TOKENIZER_FILES)
 
 
@@ -23,14 +24,17 @@ class Named:
 
 
 def _base_of(adapter: str, folder: Path) -> tuple[str, Path]:
-    base = hub.settings_in(folder, hub.ADAPTER_CONFIG).get("base_model_name_or_path")
+    settings = hub.settings_in(folder, hub.ADAPTER_CONFIG)
+    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     advice = f"Name the base in its place, and add --adapter {shlex.quote(adapter)}."
     if not base or not isinstance(base, str):
         raise BadInput(f"{adapter} holds a PEFT adapter that does not name its base model. {advice}")
+    if revision not in (None, "main") and not Path(base).is_dir():
+        raise BadInput(f"{adapter} holds a PEFT adapter for revision {revision} of {base}. Download that. {advice}")
     try:
         return base, hub.folder_with(base, SETTINGS_FILES)
     except BadInput as error:
-        raise BadInput(f"{adapter} holds a PEFT adapter for {base}, but {error} If it has moved: {advice}") from None
+        raise BadInput(f"{adapter} holds a PEFT adapter for {base}, but {error} {advice}") from None
 
 
 def _lay_over(base: Path, adapter: Path, target: Path) -> None:
@@ -52,6 +56,8 @@ def open_named(model: str, adapter: str | None) -> Named:
     adapter_folder = hub.folder_with(adapter, ADAPTER_FILES)
     if not (adapter_folder / hub.ADAPTER_CONFIG).is_file():
         raise BadInput(f"--adapter {adapter} has no {hub.ADAPTER_CONFIG}. Name an adapter, such as RUN/adapter.")
+    if not any((adapter_folder / name).is_file() for name in WEIGHT_FILES):
+        raise BadInput(f"{adapter} holds a PEFT adapter without its weights, {WEIGHT_FILES[0]}. Fetch that file too.")
     scratch = TemporaryDirectory(prefix="adapter-")
     _lay_over(folder, adapter_folder, Path(scratch.name))
     return Named(model, adapter_folder, Path(scratch.name), scratch)

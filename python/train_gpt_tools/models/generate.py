@@ -48,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def with_adapter(model: Any, tokenizer: Any, named: adapters.Named) -> Any:
+def with_adapter(model: Any, tokenizer: Any, adapter: Path, named: adapters.Named) -> Any:
     """PEFT alone would keep the base's generation settings, and only warn about tensors that it has no place for."""
     import peft
 
@@ -60,10 +60,11 @@ def with_adapter(model: Any, tokenizer: Any, named: adapters.Named) -> Any:
     if len(tokenizer) > model.config.vocab_size:  # An adapter that adds tokens brings their embeddings.
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     try:
-        return peft.PeftModel.from_pretrained(model, named.adapter, strict_adapter_check="error")
+        config = peft.PeftConfig.from_peft_type(**hub.settings_in(adapter, hub.ADAPTER_CONFIG))
+        return peft.PeftModel.from_pretrained(model, adapter, config=config, strict_adapter_check="error")
     except Exception as error:  # It passes on the errors of the libraries under it.
         reason = textwrap.shorten(str(error), 300).rstrip(".")
-        raise BadInput(f"{named.adapter} is damaged, or is no adapter of {named.base}: {reason}.") from None
+        raise BadInput(f"{adapter} is damaged, or is no adapter of {named.base}: {reason}.") from None
 
 
 def load(named: adapters.Named) -> tuple[Any, Any]:
@@ -90,7 +91,7 @@ def load(named: adapters.Named) -> tuple[Any, Any]:
     except Exception as error:  # It passes on the errors of the libraries under it.
         raise BadInput(f"{name} could not be loaded: {gist(error)}.") from None
     if named.adapter:
-        model = with_adapter(model, tokenizer, named)
+        model = with_adapter(model, tokenizer, named.adapter, named)
     return model.to(device), tokenizer
 
 

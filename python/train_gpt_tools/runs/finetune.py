@@ -178,7 +178,10 @@ def base_flags(arguments: Arguments, record: folder.Record) -> list[object]:
     """An adapter names its base as the user did. A base that has moved, or left the hub's cache, is found by MODEL."""
     flags: list[object] = ["--base-name", record.base_name] if record.base_name else []
     if record.has_lost_base() and not arguments.given.base and not arguments.plan:
-        model = open_model(replace(arguments, adapter=None), arguments.out)
+        try:
+            model = open_model(replace(arguments, adapter=None), arguments.out)
+        except BadInput as error:
+            raise BadInput(f"the run's base has left {record.base}, so MODEL must name it anew. But {error}") from None
         flags += ["--base", with_weights(model, arguments.out, is_lora=True)]
     return flags
 
