@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -35,6 +36,12 @@ static const char* suitable_arch() {
                "train_gpt: this build uses %s instructions, which the processor of %s lacks. Run make there, or name "
                "the oldest processor that you use, as in: make CPU_ARCH=%s\n",
                name, host, suitable_arch());
+  // MPICH's launcher takes no notice of a process that exits before MPI has started, so the ranks on other hosts would
+  // wait for this one. This asks it to end the job, once it has had a moment to pass the message on.
+  if (const char* launcher = std::getenv("PMI_FD")) {
+    usleep(300'000);
+    dprintf(static_cast<int>(std::strtol(launcher, nullptr, 10)), "cmd=abort exitcode=2\n");
+  }
   _exit(2);
 }
 
