@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -135,6 +136,25 @@ def test_another_machine_cannot_tell_unless_the_bits_agree(commands, run, comput
     flip_bit(checkpoint(run, 6), "master")
     rewrite_manifest(checkpoint(run, 6))
     assert reason in verdict(commands, run, 2)
+
+
+@pytest.mark.parametrize(
+    ("was", "becomes", "status"),
+    [
+        (r"^.*-bit vectors(, CPU.*, train_gpt )[^,]*", r"Neoverse, N1, 128-bit vectors\g<1>9.9.9 0123456789abcdef", 1),
+        (r"arithmetic \d+", "arithmetic 1000", 2),
+        (r"arithmetic \d+", r"\g<0> unfused", 2),
+        (r", CPU arithmetic [^,]*", "", 2),
+        ("ordered", "native", 2),
+    ],
+)
+def test_another_cpu_is_judged_strictly_if_it_has_the_same_arithmetic(commands, run, was, becomes, status):
+    computed_on, changes = re.subn(was, becomes, commands.events(run)["start"][0]["computed_on"])
+    assert changes == 1
+    flip_bit(checkpoint(run, 6), "master")
+    for step in (3, 6):
+        rewrite_manifest(checkpoint(run, step), computed_on=computed_on)
+    assert ("DIFFER: at step 6" if status == 1 else computed_on) in verdict(commands, run, status)
 
 
 def test_native_sums_cannot_tell(commands, run):

@@ -4,7 +4,7 @@ every weight, and both of AdamW's moments. The run is only read, and may still b
 Flags after RUN go to train_gpt, such as --train-data where the files have moved, or --recompute block.
 RANKS sets the number of ranks, which may be any. The default is one for each GPU, or 1.
 
-Exit status: 0 the bits agree; 1 they differ; 2 it cannot tell, as when the hardware or the libraries differ.
+Exit status: 0 the bits agree; 1 they differ; 2 it cannot tell, as when the run is from another kind of GPU.
 """
 
 # expected = the hash of the newer checkpoint's state
@@ -154,6 +154,12 @@ def require_same_replay(older: Checkpoint, start: Event) -> None:
         raise Verdict(DIFFER, "the training data here is not the data that the run read.")
 
 
+def arithmetic_of(computed_on: str) -> str:
+    """The part of `computed_on` that fixes the bits. On a CPU, the processor and the build are no part of it."""
+    on_cpu = re.search(r", (CPU arithmetic [^,]+), train_gpt [^,]*(, \w+ reduction)$", computed_on)
+    return on_cpu[1] + on_cpu[2] if on_cpu else computed_on
+
+
 def require_same_arithmetic(older: Checkpoint, newer: Checkpoint, start: Event) -> None:
     if start["settings"]["reduce"] == "native":
         raise Verdict(CANNOT_TELL, "the hashes differ, but the sums of --reduce native have no fixed order.")
@@ -162,7 +168,7 @@ def require_same_arithmetic(older: Checkpoint, newer: Checkpoint, start: Event) 
         there, which = checkpoint.computed_on, f"the checkpoint of step {checkpoint.step}"
         if not there:
             raise Verdict(CANNOT_TELL, f"the hashes differ, but {which} does not say what it was computed on.")
-        if there != here:
+        if arithmetic_of(str(there)) != arithmetic_of(here):
             raise Verdict(CANNOT_TELL, f'the hashes differ, but {which} is from "{there}", and this is "{here}".')
 
 
