@@ -4,6 +4,7 @@
 # make test-cudnn     the part of that which has the real cuDNN build our graphs
 # make test-frontend FRONTEND=FOLDER   our cuDNN kernels against those of NVIDIA's frontend
 # make test-torch     the PyTorch twin and the Python tools
+# make test-bits      the same hashes from other compilers and processors: see dev/bits/bits.mk
 # make lint, make format
 # make bench, make bench-ops, make bench-store
 # make fuzz
@@ -102,7 +103,7 @@ emulated-tests: $(if $(CAN_EMULATE),$(T)/process_test $(addprefix $(T)/emulated/
 
 RUN_TESTS = @LAUNCH='$(LAUNCH)' BUILD='$(BUILD)' BIN='$(BIN)' dev/run_tests.sh
 EMULATED_SUITES := $(if $(CAN_EMULATE),emulated,no-emulator) $(if $(CAN_PLAN_CUDNN),cudnn) $(if $(FOUND_NVCC),ptx)
-test: cpu-tests emulated-tests test-tutorial
+test: cpu-tests emulated-tests test-tutorial test-table
 	$(RUN_TESTS) cpu $(EMULATED_SUITES)
 test-quick: $(addprefix $(T)/,train_gpt unit_test engine_test process_test)
 	$(RUN_TESTS) quick
@@ -190,3 +191,5 @@ $(T)/fuzz_readers: $(call variant,fuzz,$(FUZZ_SOURCES))
 fuzz: $(T)/fuzz_readers
 	mkdir -p $(BUILD)/fuzz/corpus
 	$< -max_total_time=60 -max_len=16384 -artifact_prefix=$(BUILD)/fuzz/ $(ARGS) $(BUILD)/fuzz/corpus
+
+include dev/bits/bits.mk

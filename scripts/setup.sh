@@ -30,7 +30,7 @@ case $mpirun in
   "" | /usr/bin/*hydra*) wanted+=("${default_mpi[@]}") ;;
   /usr/bin/*) wanted+=(libopenmpi-dev) ;;
 esac
-if [[ ${1:-} == --lint ]]; then wanted+=(clang-format-14 clang-tidy-22 shellcheck git); fi
+if [[ ${1:-} == --lint ]]; then wanted+=(clang-format-14 clang-tidy-22 shellcheck git clang g++-aarch64-linux-gnu qemu-user); fi
 
 missing=()
 for package in "${wanted[@]}"; do

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/device.h"
 #include "kernels/cpu/large_copy.h"
 #include "kernels/error.h"
 
@@ -51,6 +52,18 @@ TEST(LargeCopy, MovesJustItsBytesAtAnyAlignment) {
     }
   }
 }
+
+// Linking with -ffast-math sets these bits of the control register before main.
+#ifdef __x86_64__
+TEST(CpuDevice, KeepsTinyNumbersWhateverTheProcessWasLinkedWith) {
+  constexpr unsigned flush_to_zero = 0x8040;
+  volatile float tiny = 0x1p-126F, half = 0.5F;
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | flush_to_zero);
+  EXPECT_EQ(same_bits<std::uint32_t>(tiny * half), 0);
+  make_cpu_device(1);
+  EXPECT_EQ(same_bits<std::uint32_t>(tiny * half), 0x400000);
+}
+#endif
 
 TEST(Exp, KeepsItsStatedError) {
   double worst = 0;

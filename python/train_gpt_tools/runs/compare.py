@@ -59,13 +59,14 @@ def parse_arguments() -> tuple[Path | None, list[str]]:
     return out, flags
 
 
-def make_folder(out: Path | None) -> Path:
+def make_folder(out: Path | None, verb: str) -> Path:
+    """The folder that --out names, or else a new one under runs/."""
     parent = out or Path("runs")
     with suppress(OSError):
         parent.mkdir(parents=True, exist_ok=True)
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise BadInput(f"{parent} cannot be written to. Name another folder with --out.")
-    return out or parent / Path(tempfile.mkdtemp(prefix=time.strftime("compare-%Y%m%d-%H%M%S-"), dir=parent)).name
+    return out or parent / Path(tempfile.mkdtemp(prefix=time.strftime(f"{verb}-%Y%m%d-%H%M%S-"), dir=parent)).name
 
 
 def shortage_of(flags: list[str], ranks: int) -> str:
@@ -111,7 +112,7 @@ def main() -> int:
     gpus = launch.visible_gpus()
     ranks = launch.ranks(default=gpus if gpus > 1 else 4)
     launch.command_line(ranks, flags)  # This finds a missing executable or launcher before a folder is made.
-    out = make_folder(named_out)
+    out = make_folder(named_out, "compare")
 
     # The first run that fits is the baseline. On one rank no stage needs less memory than stage 0.
     trials = [
