@@ -61,6 +61,8 @@ survey() {
     for header in "$folder"/{nccl,cudnn,cudnn_version}.h; do [[ ! -f $header ]] || cksum "$header"; done
   done
   [[ -n ${CUDA_ARCH:-} ]] || card_capabilities
+  # Nodes with different processors may share one build folder.
+  [[ -n ${CPU_ARCH:-} ]] || grep -s -m 1 -E '^(flags|Features)' /proc/cpuinfo || true
 }
 
 if [[ ${BASH_SOURCE[0]} == "$0" ]]; then survey; fi

@@ -18,3 +18,11 @@ if [[ $(uname -m) == x86_64 ]]; then
   configure CPU_ARCH=-march=x86-64 CXXFLAGS="-march=haswell -O2"
   expect "CPU_ARCH has the last word, and a build that cannot fuse says so" 0 'overrides -march=haswell' 'has no fused multiply-add'
 fi
+
+# A second node sees the same folder, but has another processor.
+configure CPU_ARCH=
+configure CPU_ARCH=
+expect "the same processor needs no new build" 0 '!compiler'
+mock grep <<< "[[ \${*: -1} == /proc/cpuinfo ]] && echo 'flags : sse2' || exec '$(command -v grep)' \"\$@\""
+configure CPU_ARCH=
+expect "another processor gets a new build" 0 compiler
