@@ -180,7 +180,7 @@ lint: $(LINT_TOOLS)/ruff $(BUILD)/sample_text.inc
 
 # ---- libFuzzer on the readers of files: make fuzz ARGS=-max_total_time=600 ----
 
-FUZZ_SOURCES := dev/fuzz_readers.cpp $(addprefix src/,base/file.cpp base/json.cpp base/words.cpp config/sizes.cpp fsdp/layout.cpp model/gpt2.cpp model/llama.cpp data/corpus.cpp \
+FUZZ_SOURCES := dev/fuzz_readers.cpp $(addprefix src/,base/file.cpp base/json.cpp base/words.cpp config/sizes.cpp fsdp/layout.cpp model/gpt2.cpp model/llama.cpp data/corpus.cpp data/token_header.cpp \
                   data/text.cpp data/vocabulary.cpp store/safetensors.cpp store/manifest.cpp store/hugging_face_config.cpp \
                   store/hugging_face_import.cpp cli/flags.cpp)
 FUZZ_FLAGS := -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all

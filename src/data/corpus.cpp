@@ -4,26 +4,13 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <optional>
 #include <set>
 
 #include "src/base/hash.h"
 #include "src/data/text.h"
+#include "src/data/token_header.h"
 
 namespace {
-
-// A token file starts with 256 int32 words. The first three are llm.c's, and the others are 0 in its files.
-struct Header {
-  std::int32_t magic, version;
-  std::uint32_t count;
-  std::int32_t row_length;
-  u64 tokenizer;
-  std::uint32_t row_count;  // Only packed rows store it.
-  std::int32_t unused[249];
-};
-constexpr std::int32_t narrow_tokens = 20240520, wide_tokens = 20240801, rows_magic = 20261226, llmc_model = 20240326;
-// After their tokens, packed rows have the offset at which each row begins, and then the count of tokens.
-constexpr std::int32_t packed_version = 2;
 
 // A corpus of up to this many tokens is checked and fingerprinted whole.
 constexpr i64 small_corpus = 1 << 24;
@@ -51,39 +38,6 @@ size_t most_open_files() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   return std::clamp<rlim_t>(limit.rlim_cur / 8, 1, 300);
-}
-
-// Returns nothing if it is not a token file.
-std::optional<Header> read_header(const File& file) {
-  Header header{};
-  const std::string name = file.path();
-  file.read(&header, 0, std::min<i64>(file.size(), sizeof header));
-  if (header.magic == llmc_model)
-    throw Error(name, " is an llm.c model, not data. For --model, convert it with scripts/convert.py.");
-  if (header.magic != narrow_tokens && header.magic != wide_tokens && header.magic != rows_magic) return {};
-  if (file.size() < static_cast<i64>(sizeof header))
-    throw Error(name, " is cut short, inside its header. Make or fetch it again.");
-  const bool is_packed = header.magic == rows_magic && header.version == packed_version;
-  if (const int known = header.magic == wide_tokens ? 7 : 1; header.version != known && !is_packed) {
-    throw Error(name, " is a token file of version ", header.version, ", and only version ", known,
-                header.magic == rows_magic ? " or 2" : "", " can be read.");
-  }
-  const i64 count = header.count, offsets = is_packed ? header.row_count + i64{1} : 0;
-  const i64 expected = sizeof header + (header.magic == narrow_tokens ? 2 : 4) * count + 4 * offsets;
-  if (file.size() != expected) {
-    throw Error(name, file.size() < expected ? " is cut short" : " is too long", ": its ", count, " tokens take ",
-                expected, " bytes, and it has ", file.size(), ". Make or fetch it again.");
-  }
-  if (header.magic != rows_magic) {
-    header.row_length = 0;
-    header.row_count = 0;
-  } else if (header.row_length < 1 || (!is_packed && count % (header.row_length + i64{1}) != 0)) {
-    throw Error(name, " is damaged: its ", count, " tokens are no whole rows of ", header.row_length,
-                " + 1. Make it again.");
-  } else if (!is_packed) {
-    header.row_count = count / (header.row_length + i64{1});
-  }
-  return header;
 }
 
 std::string checksum_of_start(const File& file) { return checksum(file.read_start(4096)); }
@@ -115,18 +69,17 @@ Corpus::Corpus(const std::string& flag, const std::string& pattern) : name_(patt
   paths_ = expand(flag, pattern);
   for (const std::string& path : paths_) {
     const File file(path, File::Mode::read);
-    if (const std::optional<Header> header = read_header(file)) {
-      const bool is_packed = header->magic == rows_magic && header->version == packed_version;
-      if (!is_text() && (header->row_length != row_length_ || is_packed != is_packed_)) {
+    if (const std::optional<TokenHeader> header = read_header(file)) {
+      if (!is_text() && (header->row_length != row_length_ || header->is_packed() != is_packed_)) {
         throw Error(flag, " ", pattern, " matches ", shards_[0].path.string(), " and ", path,
                     ", which are not both conversations of one length and form. Narrow the glob.");
       }
       row_length_ = header->row_length;
-      is_packed_ = is_packed;
+      is_packed_ = header->is_packed();
       if (header->tokenizer != 0) tokenizers_.emplace(header->tokenizer, path);
       const i64 begin = is_text() ? 0 : size();
-      shards_.push_back({path, begin, begin + header->count, header->magic == narrow_tokens ? 2 : 4, rows(),
-                         rows() + header->row_count, checksum_of_start(file)});
+      shards_.push_back({path, begin, begin + header->count, header->token_bytes(), rows(), rows() + header->row_count,
+                         checksum_of_start(file)});
     } else if (std::ssize(text_) + file.size() > most_text_bytes) {
       clean_text(path, file.read_start(1 << 16));  // If it is not text at all, that is the better message.
       throw Error(flag, " ", pattern, " is more than ", most_text_bytes / 1'000'000,
@@ -182,7 +135,7 @@ void Corpus::read(i64 first, std::span<int> tokens, i64 vocab) const {
   for (i64 at = first; at < end; ++shard) {
     const i64 each = shard->token_bytes;
     std::vector<char> stored((std::min(end, shard->end) - at) * each);
-    file_of(*shard).read(stored.data(), sizeof(Header) + each * (at - shard->begin), std::ssize(stored));
+    file_of(*shard).read(stored.data(), sizeof(TokenHeader) + each * (at - shard->begin), std::ssize(stored));
     for (size_t i = 0; i < stored.size(); i += each, ++at) {
       std::uint32_t value = 0;
       if (each == 2) {
@@ -202,7 +155,7 @@ std::vector<int> Corpus::read_row(i64 row, i64 vocab) const {
   i64 first = index * (row_length_ + 1), length = row_length_ + 1;
   if (is_packed_) {
     std::uint32_t offsets[2];
-    file_of(shard).read(offsets, sizeof(Header) + 4 * (count + index), sizeof offsets);
+    file_of(shard).read(offsets, sizeof(TokenHeader) + 4 * (count + index), sizeof offsets);
     first = offsets[0];
     length = offsets[1] - first;
   }
@@ -237,7 +190,7 @@ std::string Corpus::fingerprint() const {
   RunningChecksum sum;
   sum.add(text_.data(), std::ssize(text_));
   for (const Shard& shard : shards_) {
-    i64 bytes = sizeof(Header) + shard.token_bytes * sampled_tokens(shard);
+    i64 bytes = sizeof(TokenHeader) + shard.token_bytes * sampled_tokens(shard);
     if (is_packed_ && size() <= small_corpus) bytes += 4 * (shard.end_row - shard.first_row + 1);
     const std::string start = File(shard.path, File::Mode::read).read_start(bytes);
     sum.add(start.data(), std::ssize(start));
