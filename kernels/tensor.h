@@ -2,6 +2,7 @@
 // pointer's type and shape to the kernels, so that calls need no lists of sizes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,6 +15,13 @@ constexpr i64 chunk_size = 256;
 
 constexpr i64 ceil_div(i64 value, i64 divisor) { return (value + divisor - 1) / divisor; }
 constexpr i64 round_up(i64 value, i64 multiple) { return ceil_div(value, multiple) * multiple; }
+
+// The largest divisor of `count` that is at most `most`, or 1.
+constexpr i64 largest_divisor(i64 count, i64 most) {
+  i64 divisor = std::clamp<i64>(most, 1, count);
+  while (count % divisor != 0) --divisor;
+  return divisor;
+}
 
 // The upper half of a float: the same range, with 8 significant bits. It is only for storage; numerics.h converts it.
 struct bf16 {

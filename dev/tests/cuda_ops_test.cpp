@@ -128,19 +128,10 @@ TEST_P(CudaOpTest, AttentionInParts) {
                                                                                          {{2, 7, 6, 16, 2}, 2},
                                                                                          {{2, 7, 3, 8}, 1},
                                                                                          {{1, 131, 4, 24, 2}, 0}}) {
-    SCOPED_TRACE(cat(shape.B, " ", shape.T, " ", shape.H, " ", shape.D, " ", shape.K));
     Gpu gpu = select_gpu(0);
     gpu.kind.most_stored_bytes = heads_that_fit * gpu::stored_bytes({1, shape.T, 1, shape.D});
     open(gpu);
-    const i64 M = shape.B * shape.T, C = shape.H * shape.D;
-    Buffer qkv = input(M, shape.qkv_width());
-    const Buffer out = output(M, C), log_sums = output(shape.B * shape.H, shape.T, Type::f32), d_out = input(M, C),
-                 d_qkv = output(M, shape.qkv_width());
-    device->run(Attention{out, log_sums, qkv, shape});
-    device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
-    const auto forward = [&, its_shape = shape] { return reference::attention(qkv.given, its_shape); };
-    EXPECT_TRUE(matches(out, forward(), 4));
-    EXPECT_TRUE(is_gradient(d_qkv, qkv.given, d_out.given, forward, 8));
+    check_attention(shape);
   }
 }
 

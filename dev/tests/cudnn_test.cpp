@@ -79,7 +79,7 @@ TEST(Cudnn, AsksForWhatThePlanSetsAsideForLongSequences) {
     EXPECT_GE(plans.backward_bytes, 0.98 * library_bytes(form) - (16 << 20));
     EXPECT_EQ(plans.backward_bytes >= bytes_of_scores(form.part), form.engine == BackwardEngine::storing);
     EXPECT_EQ(form.engine == BackwardEngine::ordered, card.capability == 90 && cudnnGetVersion() >= 92500);
-    EXPECT_LE(BackwardScratch(form).bytes, cudnn_scratch_bytes(shape, {}));
+    EXPECT_LE(AttentionScratch(form).bytes, cudnn_scratch_bytes(shape, {}));
   }
 }
 

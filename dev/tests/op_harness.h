@@ -141,6 +141,24 @@ class OpTest : public testing::TestWithParam<OpCase> {
     return within(actual, expected, gradient.type == Type::bf16 ? roundings / 256 : 1e-5);
   }
 
+  // Both passes of attention, against float64.
+  void check_attention(const AttentionShape& shape) {
+    SCOPED_TRACE(cat(shape.B, " ", shape.T, " ", shape.H, " ", shape.D, " ", shape.K));
+    const i64 M = shape.B * shape.T, C = shape.H * shape.D;
+    Buffer qkv = input(M, shape.qkv_width());
+    const Buffer out = output(M, C), log_sums = output(shape.B * shape.H, shape.T, Type::f32), d_out = input(M, C),
+                 d_qkv = output(M, shape.qkv_width());
+
+    device->run(Attention{out, log_sums, qkv, shape});
+    device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
+    Values expected_log_sums;
+    // cuDNN rounds the softmax to bf16 before it multiplies, and backward starts from the rounded `out`.
+    EXPECT_TRUE(matches(out, reference::attention(qkv.given, shape, &expected_log_sums), 4));
+    EXPECT_TRUE(matches(log_sums, expected_log_sums));
+    EXPECT_TRUE(is_gradient(
+        d_qkv, qkv.given, d_out.given, [&] { return reference::attention(qkv.given, shape); }, 8));
+  }
+
   const Type type = GetParam().type;
   std::unique_ptr<Device> device;
 

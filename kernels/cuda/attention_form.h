@@ -55,13 +55,6 @@ struct BackwardForm {
 // The size of dS, in bf16 and in whole tiles.
 constexpr i64 stored_bytes(const AttentionShape& s) { return 2 * s.B * s.H * round_up(s.T, 128) * round_up(s.T, 128); }
 
-// The largest divisor of `count` that is at most `most`, or 1.
-constexpr i64 largest_divisor(i64 count, i64 most) {
-  i64 divisor = std::clamp<i64>(most, 1, count);
-  while (count % divisor != 0) --divisor;
-  return divisor;
-}
-
 // Larger parts fill the GPU better. So a part is as many whole sequences as fit, or else as many key heads of one
 // sequence, each with its query heads, or else a single query head.
 constexpr AttentionShape largest_part(const AttentionShape& s, i64 most_bytes) {
@@ -94,10 +87,10 @@ constexpr i64 library_bytes(const BackwardForm& form) {
   return bytes;
 }
 
-// The backward pass's tensors in the workspace. The forward pass uses its `mask` and its `library` too.
+// Attention's tensors in the workspace. The forward pass uses only `mask` and `library`.
 // With a null base this only counts. What a form does not need is empty.
-struct BackwardScratch {
-  explicit BackwardScratch(const BackwardForm& form, void* base = nullptr) {
+struct AttentionScratch {
+  explicit AttentionScratch(const BackwardForm& form, void* base = nullptr) {
     const auto take = [&](bool needed, Type type, i64 rows, i64 cols) {
       if (!needed) return Tensor{};
       const Tensor tensor{base ? static_cast<std::byte*>(base) + bytes : nullptr, type, rows, cols};
@@ -128,12 +121,12 @@ struct BackwardScratch {
 inline i64 cudnn_scratch_bytes(const AttentionShape& shape, const CardKind& card) {
   if (card.capability != 0) {
     const bool runs = card.cudnn_version != 0 && known_problem(shape, card).empty();
-    return runs ? BackwardScratch(backward_form(shape, card)).bytes : 0;
+    return runs ? AttentionScratch(backward_form(shape, card)).bytes : 0;
   }
   i64 most = 0;
   for (const int capability : {80, 90, 100}) {
     const CardKind with_newest_cudnn{capability, INT64_MAX, card.most_stored_bytes};
-    most = std::max(most, BackwardScratch(backward_form(shape, with_newest_cudnn)).bytes);
+    most = std::max(most, AttentionScratch(backward_form(shape, with_newest_cudnn)).bytes);
   }
   return most;
 }

@@ -41,7 +41,7 @@ Bindings bind_forward(const Attention& op, const Start& start, Scalars& scalars)
 }
 
 Bindings bind_backward(const AttentionBackward& op, const Start& start, Scalars& scalars,
-                       const BackwardScratch& scratch) {
+                       const AttentionScratch& scratch) {
   Bindings bindings = bind_forward({op.out, op.log_sums, op.qkv, op.shape}, start, scalars);
   bindings[id::d_out] = start.queries(op.d_out);
   bindings[id::d_q] = start.queries(op.d_qkv);
@@ -56,8 +56,8 @@ Bindings bind_backward(const AttentionBackward& op, const Start& start, Scalars&
 }
 
 // Lays the scratch out in the workspace, and fills in the mask if there is one.
-BackwardScratch prepare_scratch(const Context& context, const BackwardForm& form, const Tensor& positions) {
-  const BackwardScratch scratch(form, context.workspace.data);
+AttentionScratch prepare_scratch(const Context& context, const BackwardForm& form, const Tensor& positions) {
+  const AttentionScratch scratch(form, context.workspace.data);
   if (scratch.bytes > context.workspace.bytes()) throw Error("the GPU workspace was planned too small.");
   if (scratch.mask) run(context, ConversationMask{.mask = scratch.mask, .positions = positions});
   return scratch;
@@ -95,7 +95,7 @@ void CudnnAttention::run(const Context& context, const Attention& op) {
   Bindings bindings = bind_forward(op, {op.shape}, scalars);
   void* library = context.workspace.data;
   if (op.shape.packed) {
-    const BackwardScratch scratch = prepare_scratch(context, backward_form(op.shape, card_), op.positions);
+    const AttentionScratch scratch = prepare_scratch(context, backward_form(op.shape, card_), op.positions);
     bindings[id::mask] = scratch.mask.data;
     library = scratch.library.data;
   }
@@ -106,7 +106,7 @@ void CudnnAttention::run(const Context& context, const Attention& op) {
 void CudnnAttention::run(const Context& context, const AttentionBackward& op) {
   const AttentionShape& shape = op.shape;
   const BackwardForm form = backward_form(shape, card_);
-  const BackwardScratch scratch = prepare_scratch(context, form, op.positions);
+  const AttentionScratch scratch = prepare_scratch(context, form, op.positions);
   Scalars scalars(shape);
 
   for (i64 sequence = 0; sequence < shape.B; sequence += form.part.B) {

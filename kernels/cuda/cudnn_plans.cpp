@@ -80,7 +80,7 @@ Graph forward_graph(const AttentionShape& shape) {
 
 Graph backward_graph(const BackwardForm& form) {
   AttentionGraph g(form.part, form.whole);
-  // A gradient has the layout of its tensor, unless it goes to BackwardScratch::d_kv first.
+  // A gradient has the layout of its tensor, unless it goes to AttentionScratch::d_kv first.
   const Layout4 d_keys = form.we_sum_keys() ? head_layout(form.part, 1, 2 * form.part.D) : g.keys;
   const Node q = g.values(id::q, g.queries), d_out = g.values(id::d_out, g.outputs);
   const Node k_t = g.values(id::k, g.keys.transposed()), v_t = g.values(id::v, g.keys.transposed());

@@ -1,6 +1,5 @@
 #include "src/train/advice.h"
 
-#include "kernels/cuda/attention_form.h"
 #include "src/base/words.h"
 
 namespace {
@@ -44,7 +43,7 @@ struct Trial {
   }
   bool halve_sequences() {
     i64& T = config.data.seq_len;
-    while (T > 1 && !fits()) T = gpu::largest_divisor(T, T / 2);
+    while (T > 1 && !fits()) T = largest_divisor(T, T / 2);
     return fits();
   }
 };
