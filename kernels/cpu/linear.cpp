@@ -72,7 +72,8 @@ void multiply_tile(const Matmul<T>& job, i64 row, i64 col, i64 m, i64 n) {
 // Larger tiles copy their factors less often, but a small product must still feed several threads.
 // Tiles are of about equal size, and start on a whole panel.
 i64 tile_side(i64 length, const Product& whole) {
-  const i64 most = whole.m * whole.n * whole.k >= i64{1} << 28 ? longest_side : longest_side / 2;
+  i64 most = whole.m * whole.n * whole.k >= i64{1} << 28 ? longest_side : longest_side / 2;
+  if (std::min({whole.m, whole.n, whole.k}) <= 64) most = 96;  // A thin one, as in LoRA, has little to copy.
   return round_up(ceil_div(length, ceil_div(length, most)), 32);
 }
 
