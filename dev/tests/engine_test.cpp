@@ -117,14 +117,15 @@ TEST_F(Engine, ALlamaHasTheBaselinesBitsToo) {
 
 // Each family takes its turn with every precision. The Llama's q and v leave a gap between them in its fused matrix.
 TEST_F(Engine, LoraHasTheBaselinesBits) {
+  Backend larger = open_backend(world(), with_lora(as_llama(settings)));
   History baseline;
   for_each_setting(with_lora(settings), [&](Settings s) {
     if (s.sharding.precision != Precision::bf16) s = as_llama(s);
     if (s.sharding.precision == Precision::fp32) s.lora.modules = "q_proj,v_proj,1.mlp.up_proj,down_proj";
-    if (s.sharding.stage == 0) baseline = train_alone(backend.device(), s, 2);
+    if (s.sharding.stage == 0) baseline = train_alone(larger.device(), s, 2);
     s.sharding.recompute = s.sharding.stage % 2 ? Recompute::block : Recompute::none;
-    HostileCommunicator comm(backend, s.sharding.stage);
-    Trial trial(backend.device(), comm, s);
+    HostileCommunicator comm(larger, s.sharding.stage);
+    Trial trial(larger.device(), comm, s);
     EXPECT_EQ(trial.train(2), baseline);
     EXPECT_EQ(trial.trainer.step(3, trial.data).wire_bytes, make_plan(s, world().size()).wire_bytes);
   });
@@ -132,11 +133,12 @@ TEST_F(Engine, LoraHasTheBaselinesBits) {
 
 TEST_F(Engine, LoraFollowsTheBaselineWithNativeReduction) {
   Settings s = with_lora(settings);
-  const History baseline = train_alone(backend.device(), s, 3);
+  Backend larger = open_backend(world(), s);
+  const History baseline = train_alone(larger.device(), s, 3);
   s.sharding.reduce = Reduce::native;
   for (const i64 stage : {0, 3}) {
     s.sharding.stage = stage;
-    EXPECT_LE(reference::error(Trial(backend, s).train(3).losses, baseline.losses), 1e-5) << stage;
+    EXPECT_LE(reference::error(Trial(larger, s).train(3).losses, baseline.losses), 1e-5) << stage;
   }
 }
 

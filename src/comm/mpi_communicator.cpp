@@ -31,6 +31,7 @@ class MpiCommunicator final : public Communicator {
   void carry(const Collective& c) override {
     Collective on_host = c;
     if (staging_) {
+      if (c.whole.bytes() > half_) throw Error("internal error: a collective is larger than its staging memory.");
       on_host.whole.data = staging_.get();
       on_host.part.data = static_cast<std::byte*>(staging_.get()) + half_;
     }
