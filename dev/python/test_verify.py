@@ -5,9 +5,12 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 
 import pytest
 import xxhash
+
+from train_gpt_tools.runs import launch
 
 VERIFY = "scripts/verify.sh"
 SMALL = ("--layers", 2, "--width", 32, "--heads", 2, "--context", 16, "-b", 2, "-i", "text.txt", "-g", 0, "-v", 0)
@@ -198,3 +201,22 @@ def test_a_replay_keeps_the_split_and_finds_data_of_any_name(commands, tmp_path,
     commands.output("train_gpt", "-o", "run", "--resume", "-i", odd)
     commands.environment["RANKS"] = "1"
     assert "agree: at step 6" in verdict(commands, tmp_path / "run", 0)
+
+
+def test_an_interruption_while_the_launcher_starts_ends_it_too(monkeypatch):
+    start, started = subprocess.Popen, []
+
+    def interrupted(*words, **options):
+        started.append(start(*words, **options))
+        signal.raise_signal(signal.SIGINT)
+        return started[0]
+
+    monkeypatch.setattr(launch, "command_line", lambda *_: ["sleep", "5"])
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            launch.train(1, [])
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert started[0].poll() == -signal.SIGUSR1

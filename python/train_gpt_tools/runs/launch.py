@@ -12,7 +12,7 @@ import shlex
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import IO, Any
@@ -78,11 +78,35 @@ def command_line(ranks: int, flags: Sequence[object]) -> list[str]:
     return [*launcher(), "-np", str(ranks), executable(), *map(str, flags)]
 
 
+def _put_off_interruptions() -> Callable[[], None]:
+    """Returns a function that allows them again, and raises KeyboardInterrupt if one has come in the meantime."""
+    numbers = [number for number in signal.Signals if signal.getsignal(number) is signal.default_int_handler]
+    arrived: list[int] = []
+    for number in numbers:
+        signal.signal(number, lambda came, _: arrived.append(came))
+
+    def allow() -> None:
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
+        if arrived:
+            raise KeyboardInterrupt
+
+    return allow
+
+
 def train(ranks: int, flags: Sequence[object], stdout: Output = None, stderr: Output = None) -> int:
     """Runs train_gpt to its end, and returns its exit status. If we are stopped, it is stopped first."""
-    # A launcher would otherwise swallow the standard input of the script that called us.
-    with subprocess.Popen(command_line(ranks, flags), stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr) as run:
+    words = command_line(ranks, flags)
+    allow_interruptions = _put_off_interruptions()  # One inside Popen would leave the new process running.
+    try:
+        # A launcher would otherwise swallow the standard input of the script that called us.
+        run = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
+    except BaseException:
+        allow_interruptions()
+        raise
+    with run:
         try:
+            allow_interruptions()
             status = run.wait()
         except KeyboardInterrupt:
             run.send_signal(signal.SIGUSR1)  # This one every launcher passes on, and the ranks then save and stop.
