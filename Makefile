@@ -1,7 +1,7 @@
 # make              train_gpt and test_gpt, with CUDA if nvcc is found
 # make install      into PREFIX/bin
 # make dist         a source archive
-# dev/dev.mk has the targets for tests, linters and benchmarks. docs/building.md lists the variables.
+# The .mk files under dev/ have the targets for tests, linters and benchmarks. docs/building.md lists the variables.
 
 BUILD ?= build
 BIN ?= .
@@ -14,6 +14,7 @@ MAKEFLAGS += -j$(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 endif
 .SUFFIXES:
 .DELETE_ON_ERROR:
+.SECONDEXPANSION:
 .PHONY: all install dist clean FORCE
 
 all: $(BIN)/train_gpt $(BIN)/test_gpt
@@ -39,17 +40,32 @@ endif
 
 # ---- Sources ----
 
-NCCL_SOURCES := src/comm/nccl_communicator.cpp
-CUDNN_SOURCES := $(wildcard kernels/cuda/cudnn_*.cpp)
-GPU_SOURCES := $(filter-out $(CUDNN_SOURCES),$(wildcard kernels/cuda/*.cpp kernels/cuda/*.cu))
-BACKEND_SOURCE := src/train/backend.cpp
-CORE_SOURCES := $(filter-out $(NCCL_SOURCES) $(BACKEND_SOURCE),$(wildcard src/*/*.cpp kernels/cpu/*.cpp))
-CUDA_SOURCES := $(if $(filter cuda,$(CUDA_PARTS)),$(GPU_SOURCES)) $(if $(filter nccl,$(CUDA_PARTS)),$(NCCL_SOURCES)) \
-                $(if $(filter cudnn,$(CUDA_PARTS)),$(CUDNN_SOURCES))
-
+# Most of a compiler's time goes to the libraries' headers and templates. So sources are compiled in groups, each as if
+# it were one file, and two files in a group cannot have the same private name. A group is a list that is named here,
+# a folder's .cpp files, or a single file.
+files_of = $(or $(FILES.$(1)),$(call cpp_in,$(1)),$(1))
+cpp_in = $(filter-out $(APART),$(sort $(wildcard $(addsuffix /*.cpp,$(1)))))
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
-CORE := $(call objects,$(CORE_SOURCES))
-BACKEND := $(call objects,$(BACKEND_SOURCE) $(CUDA_SOURCES))
+
+# These need a library that may be missing, or flags of their own.
+NCCL := src/comm/nccl_communicator.cpp
+CUDNN := $(wildcard kernels/cuda/cudnn_*.cpp)
+CHOICE := src/train/backend.cpp
+CPU_CHECK := src/base/instructions.cpp
+APART := $(NCCL) $(CUDNN) $(CHOICE) $(CPU_CHECK)
+
+# Each folder on the step's path is a group of its own, so that an edit there rebuilds little.
+ENGINE := kernels/cpu src/model src/fsdp src/comm src/train
+STORAGE := src/base src/data src/store
+FILES.src/storage := $(call cpp_in,$(STORAGE))
+FILES.src/housekeeping := $(call cpp_in,$(filter-out $(ENGINE) $(STORAGE),$(wildcard src/*)))
+CORE := $(call objects,$(ENGINE) src/storage src/housekeeping $(CPU_CHECK))
+
+has = $(filter $(1),$(CUDA_PARTS))
+FILES.kernels/cuda/kernels := $(wildcard kernels/cuda/*.cu)
+FILES.src/backend := $(if $(call has,cuda),$(call cpp_in,kernels/cuda)) $(if $(call has,cudnn),$(CUDNN)) $(if $(call has,nccl),$(NCCL)) $(CHOICE)
+GPU_KERNELS := $(if $(call has,cuda),$(call objects,kernels/cuda/kernels))
+BACKEND := $(call objects,src/backend) $(GPU_KERNELS)
 
 # The compiler must do each operation as it is written: no reordering, and no fused multiply-add that the code did not
 # ask for. These flags come after the user's, and so override them. The last two change no value.
@@ -57,31 +73,34 @@ ARITHMETIC = $(CPU_FLAGS) -fno-fast-math -ffp-contract=off -fno-math-errno -fno-
 # -fopenmp-simd only marks loops for vector code, and needs no OpenMP library.
 WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
 COMMON = -std=c++20 -I. -I$(BUILD) -pthread $(LIB_FLAGS) $(MPI_FLAGS) -fopenmp-simd
-COMPILE = $(CXX) $(COMMON) $(WARNINGS) $(CXXFLAGS) $(ARITHMETIC) $(EXTRA) -MMD -MP -x c++ -c $< -o $@
-LINK = $(CXX) -pthread $(CXXFLAGS) $(LDFLAGS) $(ARITHMETIC) $(filter %.o,$^) -o $@ $(LIBS) $(MPI_LIBS)
+SOURCES = $(call files_of,$*)
+AS_ONE_FILE = $(addprefix -include ,$(filter-out $(lastword $(SOURCES)),$(SOURCES))) $(lastword $(SOURCES))
+COMPILE = $(CXX) $(COMMON) $(WARNINGS) $(CXXFLAGS) $(ARITHMETIC) $(EXTRA) -MMD -MP -x c++ -c $(AS_ONE_FILE) -o $@
+# Many objects have a copy of the same inline function, and the linker takes the first. So the optimised ones go first.
+UNOPTIMISED := $(call objects,train_gpt.cu src/housekeeping dev/tests/%)
+OBJECTS = $(filter-out $(UNOPTIMISED),$(filter %.o,$^)) $(filter $(UNOPTIMISED),$^)
+LINK = $(CXX) -pthread $(CXXFLAGS) $(LDFLAGS) $(ARITHMETIC) $(OBJECTS) -o $@ $(LIBS) $(MPI_LIBS)
 
 # $(call step,WHAT) starts a recipe: it prints one short line, or with V=1 the whole command.
-step = @mkdir -p $(@D); $(if $(V),set -x;,printf '  %-9s %s\n' $(1) $(if $(filter link,$(1)),$@,$<);)
+step = @mkdir -p $(@D); $(if $(V),set -x;,printf '  %-9s %s\n' $(1) $(if $(filter link,$(1)),$@,$(or $*,$<));)
 
 # The two main files hold no kernel, so the host compiler takes them, with or without CUDA.
-$(BUILD)/%.o: % $(BUILD)/config.mk
+$(BUILD)/%.o: $$(call files_of,$$*) $(BUILD)/config.mk
 	$(call step,compile) $(COMPILE)
 
 # -lineinfo changes no instruction. It lets compute-sanitizer and the profilers name a line of the source.
-$(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/config.mk
-	$(call step,nvcc) $(FOUND_NVCC) -std=c++20 -I. -O3 -lineinfo -ccbin $(firstword $(CXX)) $(GPU_CODE) $(NVCCFLAGS) \
-	  $(if $(WERROR),-Werror all-warnings) -MMD -MP -c $< -o $@
+NVCC_COMPILE = $(FOUND_NVCC) -std=c++20 -I. -O3 -ccbin $(firstword $(CXX)) $(AS_ONE_FILE) -o $@
+$(call objects,kernels/cuda/kernels): $(BUILD)/%.o: $$(call files_of,$$*) $(BUILD)/config.mk
+	$(call step,nvcc) $(NVCC_COMPILE) -lineinfo $(GPU_CODE) $(NVCCFLAGS) $(if $(WERROR),-Werror all-warnings) -MMD -MP -c
 
 $(BACKEND): EXTRA = $(CUDA_FLAGS)
-# These run once, and their libraries' templates are most of the build's time.
-$(call objects,train_gpt.cu $(filter src/run/% src/report/% src/start/% src/cli/% src/config/%,$(CORE_SOURCES))): EXTRA = -O0
-$(call objects,$(filter src/store/%,$(CORE_SOURCES))): EXTRA = -O1
-$(call objects,src/store/hugging_face_config.cpp): EXTRA = -O0
-$(call objects,src/data/vocabulary.cpp src/base/json.cpp): EXTRA = -O1
+# These run once, and optimising their libraries' templates would be most of the build's time.
+$(call objects,train_gpt.cu src/housekeeping): EXTRA = -O0
+$(call objects,test_gpt.cu src/storage): EXTRA = -O1
 # This one must run on any processor.
-$(call objects,src/base/instructions.cpp): EXTRA = -O0
+$(call objects,$(CPU_CHECK)): EXTRA = -O0
 
-$(call objects,src/data/text.cpp): $(BUILD)/sample_text.inc
+$(call objects,src/storage): $(BUILD)/sample_text.inc
 $(BUILD)/sample_text.inc: data/sample.txt
 	$(call step,embed) od -An -v -tu1 $< | sed 's/[0-9][0-9]*/&,/g' > $@
 
@@ -105,5 +124,5 @@ dist:
 clean:
 	rm -rf $(BUILD) $(BIN)/train_gpt $(BIN)/test_gpt
 
--include dev/dev.mk dev/bundle.mk dev/tutorial.mk
+-include dev/tests/tests.mk dev/tests/bits/bits.mk dev/bench/bench.mk dev/gpu/bundle.mk dev/lint/lint.mk dev/tutorial/tutorial.mk
 -include $(shell find $(BUILD) -name '*.d' -not -path '*/venv/*' -not -path '$(BUILD)/variants/*' 2>/dev/null)

@@ -4,7 +4,7 @@
 //   3. Every stage and precision on all ranks, against stage 0 on one rank, bit for bit.
 #include <iostream>
 
-#include "dev/reference/trial.h"
+#include "dev/tests/reference/trial.h"
 #include "src/comm/job.h"
 
 namespace {

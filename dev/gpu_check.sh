@@ -11,7 +11,7 @@
 #   dev/gpu_check.sh --only 'speed|operation'        only the parts whose names match
 #   dev/gpu_check.sh --seconds 900                   the time for all parts together (465)
 #
-# dev/gpu_parts.sh holds the parts. This file finds the programs, runs the parts and writes the report.
+# dev/gpu/parts.sh holds the parts. This file finds the programs, runs the parts and writes the report.
 set -uo pipefail
 
 refuse() { echo "gpu_check.sh: $1" >&2; exit 2; }
@@ -125,8 +125,8 @@ export LAUNCH TRAIN_GPT=$programs/train_gpt TEST_DEVICE=$device
 read -ra launcher <<< "$LAUNCH"
 # shellcheck source=scripts/launch.sh
 source scripts/launch.sh
-# shellcheck source=dev/gpu_parts.sh
-source dev/gpu_parts.sh
+# shellcheck source=dev/gpu/parts.sh
+source dev/gpu/parts.sh
 
 # ---- Running the parts ----
 
@@ -169,5 +169,5 @@ trap interrupted INT TERM HUP
 
 deadline=$((SECONDS + seconds))
 all_parts
-[[ -n $table ]] || refuse "--only '$only' matches no part. The end of dev/gpu_parts.sh lists their names."
+[[ -n $table ]] || refuse "--only '$only' matches no part. The end of dev/gpu/parts.sh lists their names."
 finish

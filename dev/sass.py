@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Prints what the compiler made of each CUDA kernel, which is as near to its speed as one gets without a GPU.
 
-Usage, after make: dev/sass.py build/kernels/cuda/*.cu.o
+Usage, after make: dev/sass.py build/kernels/cuda/kernels.o
 It needs cuobjdump and nvdisasm on the PATH: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm.
 
 A kernel that is limited by memory needs several loads in flight in each thread, few instructions for each element,

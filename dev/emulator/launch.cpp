@@ -48,12 +48,12 @@ void require_valid(const ArgumentWord& word) {
   require(space != Space::freed, cudaErrorInvalidValue, name, " holds a pointer that has been freed");
 }
 
-void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
+void run_grid(dim3 grid, dim3 threads, const std::function<void()>& thread) {
   if (volume(grid) > 1U << 28) die("a grid of ", volume(grid), " blocks is too large to run; use a dry run");
   uint32_t left = volume(grid);
   std::vector<uint32_t> blocks(left);
   std::iota(blocks.begin(), blocks.end(), 0);
-  begin_grid(grid, block);
+  begin_grid(grid, threads);
   const SharedMemory shared;
   // Threads that never meet cannot pass anything through shared memory, which spares most kernels the refill.
   bool used = true;
@@ -74,8 +74,8 @@ cudaError_t launch_bound_kernel(const cudaLaunchConfig_t* config, std::function<
     for (const ArgumentWord& word : words) require_valid(word);
     ++counts().launches;
     if (dry_run()) return;
-    enqueue_on_device(stream, [grid = config->gridDim, block = config->blockDim, body = std::move(thread)] {
-      run_grid(grid, block, body);
+    enqueue_on_device(stream, [grid = config->gridDim, threads = config->blockDim, body = std::move(thread)] {
+      run_grid(grid, threads, body);
     });
   });
 }

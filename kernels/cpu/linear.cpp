@@ -81,8 +81,8 @@ template <class T>
 void multiply(Team& team, const Matmul<T>& job) {
   const i64 m = job.product.m, n = job.product.n, rows = tile_side(m, job.product), cols = tile_side(n, job.product);
   const i64 across = ceil_div(n, cols);
-  team.each(ceil_div(m, rows) * across, [&](i64 tile) {
-    const i64 row = tile / across * rows, col = tile % across * cols;
+  team.each(ceil_div(m, rows) * across, [&](i64 task) {
+    const i64 row = task / across * rows, col = task % across * cols;
     multiply_tile(job, row, col, std::min(rows, m - row), std::min(cols, n - col));
   });
 }

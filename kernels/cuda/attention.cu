@@ -23,9 +23,9 @@ namespace {
 // every 16th row and every 16th column, starting from its own place in the square.
 constexpr int side = 64;
 constexpr int span = 16;
-constexpr int part = side / span;
+constexpr int patch_side = side / span;
 constexpr int block_size = span * span;
-using Patch = float[part][part];
+using Patch = float[patch_side][patch_side];
 
 // The two factors of a product of tiles. Shared memory has 32 banks, and reads from one bank take turns. The extra
 // column puts the elements of a tile's column in different banks.
@@ -95,8 +95,8 @@ __device__ void load_tile(float (&tile)[side][side + 1], Matrix<Value> from, int
 
 template <class Value>
 __device__ void store_patch(Matrix<Value> to, const Place<Value>& place, const Patch& patch) {
-  for (int i = 0; i < part; ++i) {
-    for (int j = 0; j < part; ++j) {
+  for (int i = 0; i < patch_side; ++i) {
+    for (int j = 0; j < patch_side; ++j) {
       const int r = place.first + patch_row(i), c = place.column + patch_col(j);
       if (r < to.T && c < to.D) to.data[r * to.stride + c] = narrow<Value>(patch[i][j]);
     }
@@ -109,8 +109,8 @@ __device__ void multiply_tiles(Patch& sums, const Shared& shared, int depth) {
   __syncthreads();  // No thread may read a tile that others are still filling.
 #pragma unroll 4
   for (int k = 0; k < depth; ++k) {
-    for (int i = 0; i < part; ++i) {
-      for (int j = 0; j < part; ++j) {
+    for (int i = 0; i < patch_side; ++i) {
+      for (int j = 0; j < patch_side; ++j) {
         sums[i][j] +=
             shared.left[patch_row(i)][k] * (transposed ? shared.right[patch_col(j)][k] : shared.right[k][patch_col(j)]);
       }
@@ -132,8 +132,8 @@ __device__ void add_dots(Patch& dots, Shared& shared, Matrix<Value> x, int x_row
 // sums += weights * the tile of y at (y_row, column).
 template <class Value>
 __device__ void add_mix(Patch& sums, Shared& shared, const Patch& weights, Matrix<Value> y, int y_row, int column) {
-  for (int i = 0; i < part; ++i) {
-    for (int j = 0; j < part; ++j) shared.left[patch_row(i)][patch_col(j)] = weights[i][j];
+  for (int i = 0; i < patch_side; ++i) {
+    for (int j = 0; j < patch_side; ++j) shared.left[patch_row(i)][patch_col(j)] = weights[i][j];
   }
   load_tile(shared.right, y, y_row, column);
   multiply_tiles<false>(sums, shared, y.T - y_row < side ? y.T - y_row : side);
@@ -148,17 +148,17 @@ __global__ void __launch_bounds__(block_size, 2) forward_kernel(Attention op) {
   const int h = place.head;
   const Matrix<Value> q = place.of(op.qkv, h), k = place.keys(op.qkv, h), v = place.values(op.qkv, h);
   Patch mixed = {};
-  float largest[part], sum[part] = {};
+  float largest[patch_side], sum[patch_side] = {};
   // A query may see nothing of the first tiles. With a maximum of -infinity, subtracting that would give NaN.
   for (float& value : largest) value = -FLT_MAX;
 
   for (int keys = place.first_key(op.positions, place.first) / side * side; keys <= place.first; keys += side) {
     Patch p = {};
     add_dots(p, shared, q, place.first, k, keys);
-    for (int i = 0; i < part; ++i) {
+    for (int i = 0; i < patch_side; ++i) {
       const int query = place.first + patch_row(i), first_key = place.first_key(op.positions, query);
       float raised = largest[i];
-      for (int j = 0; j < part; ++j) {
+      for (int j = 0; j < patch_side; ++j) {
         const int key = keys + patch_col(j);
         p[i][j] = first_key <= key && key <= query ? p[i][j] * place.scale : -INFINITY;
         raised = fmaxf(raised, p[i][j]);
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(block_size, 2) forward_kernel(Attention op) {
       const float shrink = expf(largest[i] - raised);
       largest[i] = raised;
       sum[i] *= shrink;
-      for (int j = 0; j < part; ++j) {
+      for (int j = 0; j < patch_side; ++j) {
         p[i][j] = expf(p[i][j] - raised);
         sum[i] += p[i][j];
         mixed[i][j] *= shrink;
@@ -176,9 +176,9 @@ __global__ void __launch_bounds__(block_size, 2) forward_kernel(Attention op) {
     add_mix(mixed, shared, p, v, keys, place.column);
   }
 
-  for (int i = 0; i < part; ++i) {
+  for (int i = 0; i < patch_side; ++i) {
     const float total = warp_sum<span>(sum[i]);
-    for (int j = 0; j < part; ++j) mixed[i][j] /= total;
+    for (int j = 0; j < patch_side; ++j) mixed[i][j] /= total;
     const int t = place.first + patch_row(i);
     // Every thread that shares row t has the same total, so only the owner of column 0 stores it.
     if (t >= q.T || place.column + patch_col(0) > 0) continue;
@@ -192,7 +192,7 @@ template <class Value>
 __global__ void __launch_bounds__(block_size) delta_kernel(AttentionBackward op, Tensor delta) {
   const Place<Value> place(op.shape, op.shape.H);
   const Matrix<Value> o = place.of(op.out, place.head), d_o = place.of(op.d_out, place.head);
-  for (int i = 0; i < part; ++i) {
+  for (int i = 0; i < patch_side; ++i) {
     const int t = place.first + patch_row(i);
     float sum = 0;
     for (int d = patch_col(0); t < o.T && d < o.D; d += span) {
@@ -224,8 +224,8 @@ __global__ void __launch_bounds__(block_size) backward_kernel(AttentionBackward 
       Patch p = {}, d_s = {};
       add_dots(p, shared, owns_keys ? k : q, place.first, owns_keys ? q : k, other);
       add_dots(d_s, shared, owns_keys ? v : d_o, place.first, owns_keys ? d_o : v, other);
-      for (int i = 0; i < part; ++i) {
-        for (int j = 0; j < part; ++j) {
+      for (int i = 0; i < patch_side; ++i) {
+        for (int j = 0; j < patch_side; ++j) {
           const int mine = place.first + patch_row(i), theirs = other + patch_col(j);
           const int query = owns_keys ? theirs : mine, key = owns_keys ? mine : theirs;
           const bool visible = place.first_key(op.positions, query) <= key && key <= query && query < q.T;

@@ -6,7 +6,7 @@
 // The two passes mirror each other. Read one list downwards and the other upwards.
 #include "src/model/family.h"
 
-namespace {
+namespace gpt2 {
 
 // A block's weights, or their gradients. Matrices are (outputs, inputs).
 struct Block {
@@ -150,6 +150,6 @@ class Gpt2 final : public Family {
   Tensor d_wide_;  // (M, 4 C)
 };
 
-}  // namespace
+}  // namespace gpt2
 
-std::unique_ptr<Family> make_gpt2(const ModelConfig& config) { return std::make_unique<Gpt2>(config); }
+std::unique_ptr<Family> make_gpt2(const ModelConfig& config) { return std::make_unique<gpt2::Gpt2>(config); }

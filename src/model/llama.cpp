@@ -12,7 +12,7 @@
 
 #include "src/model/family.h"
 
-namespace {
+namespace llama {
 
 // A block's weights, or their gradients. Matrices are (outputs, inputs). Those that the model lacks are left empty.
 struct Block {
@@ -204,6 +204,6 @@ class Llama final : public Family {
   Tensor d_wide_, d_inner_;
 };
 
-}  // namespace
+}  // namespace llama
 
-std::unique_ptr<Family> make_llama(const ModelConfig& config) { return std::make_unique<Llama>(config); }
+std::unique_ptr<Family> make_llama(const ModelConfig& config) { return std::make_unique<llama::Llama>(config); }

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154  # dev/tests/build_test.sh sets the variables.
+# shellcheck shell=bash disable=SC2154  # dev/tests/build/run.sh sets the variables.
 # The search for CUDA, with a made-up toolkit, made-up wheels and made-up cards.
 
 # library FILE SOURCE [FLAG...]
@@ -28,8 +28,8 @@ library lib/libcudnn.so 'int cudnnGetVersion() { return 8; }'
 mkdir -p kernels/cuda && touch kernels/cuda/one.cu
 
 search() { run make_here build/config.mk; }
-# Prints nvcc's command for one kernel, after whatever the search says.
-compile() { run make_here V=1 build/kernels/cuda/one.cu.o "$@"; }
+# Prints nvcc's command for the kernels, after whatever the search says.
+compile() { run make_here V=1 build/kernels/cuda/kernels.o "$@"; }
 
 compile
 expect "without NCCL and with cuDNN 8, the build says what it lacks" 0 'NCCL +no' 'cuDNN +no'

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154  # dev/tests/build_test.sh sets the variables.
+# shellcheck shell=bash disable=SC2154  # dev/tests/build/run.sh sets the variables.
 # Flags that would change the bits, and that the Makefile cannot override. make test-bits builds with those that it can.
 
 configure() { run make_here NO_CUDA=1 "$@" build/config.mk; }

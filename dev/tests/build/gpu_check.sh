@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154  # dev/tests/build_test.sh sets the variables.
+# shellcheck shell=bash disable=SC2154  # dev/tests/build/run.sh sets the variables.
 # dev/gpu_check.sh, on a made-up card with a made-up bundle. It must notice each way in which a real one could go wrong.
 
 mock nvidia-smi << 'END'
@@ -30,6 +30,7 @@ case ${FAULT:-}:${flag[--device]}:${flag[-z]} in
   no-hash:*) hash="" ;;
   stage:*:0 | load:cpu:*) hash=def ;;
   drift:cuda:*) last=5.2 ;;
+  no-mask:cuda:*) [[ ${flag[-i]} != *packed* ]] || last=4.8 ;;
   not-finite:cuda:*) last=null ;;
   stuck:*) last=10 ;;
   native:*) [[ ${flag[--reduce]} != native ]] || last=5.1 ;;
@@ -45,6 +46,7 @@ mock bench_ops << 'END'
 [[ ${FAULT:-} == no-table ]] || printf '%s\n' "matmul 1000 GFLOP/s" "linear  1.00  0.90  90%"
 END
 mock ops_test << 'END'
+[[ ${FAULT:-} != overflow ]] || ((${LONG_SEQ_LEN:-0} ** 2 < 2 ** 32)) || exit 1
 [[ -z ${OWN_ATTENTION:-} ]] || { echo "our own kernel is wrong"; exit 1; }
 echo "[  PASSED  ] 9 tests."
 END
@@ -62,7 +64,7 @@ run cat out/summary.txt
 # 400,000 tokens/s x 6 x (1000 + 10 x 25 x 1024) operations a token is 61.7% of 1000 GFLOP/s.
 expect "the report has the card, the libraries and the figures" 0 '1 x Mock 9000, driver 580.1, compute capability 9.0' \
   'libraries cuDNN 9.99' 'llama:1b -t 2048 -b 4: 400,000' 'llama:8b -t 2048 -b 4 --lora-rank 16: 400,000' \
-  'matmul rate is 61.7%' 'text +play.txt' '!FAILED'
+  'packed speed +ok .*llama:1b -t 2048 -b 4: 400,000' 'matmul rate is 61.7%' 'text +play.txt' '!FAILED'
 run tar -xzOf out/all.tar.gz gpu_check/{summary.txt,our_speed.log,first.jsonl,nvidia-smi.txt}
 expect "the archive has the report, the logs and the metrics" 0 "flags .*-i [^ ]*/play.txt .*-b 64 -d 65536" '"weights_hash"'
 
@@ -73,7 +75,7 @@ expect "a model that cannot fit is skipped, with the reason" 0 'skipped .*too li
 
 for case in "random:two runs" "no-hash:two runs" "stage:stage 3" "stage:Llama, same" "stage:LoRA, same" "drift:loss follows" \
   "not-finite:loss follows" "stuck:loss follows" "load:checkpoint" "native:stage 3" "resume:resume" \
-  "refusal:our speed" "no-table:time per"; do
+  "stage:packed, bits" "no-mask:packed, bits" "overflow:values, long" "refusal:our speed" "no-table:time per"; do
   FAULT=${case%:*} check "${case#*:}"
   expect "the fault '${case%:*}' fails the part '${case#*:}'" 1 "${case#*:}[^:]* FAILED"
 done

@@ -1,14 +1,14 @@
-# shellcheck shell=bash disable=SC2154  # dev/tests/build_test.sh sets the variables.
-# dev/hosts.sh, where this machine allows it.
+# shellcheck shell=bash disable=SC2154  # dev/tests/build/run.sh sets the variables.
+# dev/tests/hosts.sh, where this machine allows it.
 
-hosts=$sources/dev/hosts.sh
+hosts=$sources/dev/tests/hosts.sh
 mock other-mpirun <<< 'echo "mpirun (Open MPI) 4.1"'
 mock id <<< 'echo 1000'
 run "$hosts" available
 expect "hosts are not available without root" 2 'takes root'
 rm bin/id
 if ! "$hosts" available 2> why; then
-  echo "skipped the tests of dev/hosts.sh. $(cat why)"
+  echo "skipped the tests of dev/tests/hosts.sh. $(cat why)"
   return 0
 fi
 LAUNCH=other-mpirun run "$hosts" available

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154  # dev/tests/build_test.sh sets the variables.
+# shellcheck shell=bash disable=SC2154  # dev/tests/build/run.sh sets the variables.
 # The search for MPI, with this machine's real library behind launchers that go wrong.
 
 real=$(command -v "${MPIRUN:-mpirun}")
@@ -30,12 +30,12 @@ launcher mpirun 'echo "no launches on a login node"; exit 1'
 run make_here NO_CUDA=1 build/config.mk
 expect "a node that forbids launches can still build" 0 'WARNING .*could not start two ranks'
 
-# dev/bundle.sh checks what it packed. These "programs" leave no checkpoint of a run on two ranks.
+# dev/gpu/bundle.sh checks what it packed. These "programs" leave no checkpoint of a run on two ranks.
 mkdir -p portable/tests/gpu
 for program in train_gpt test_gpt tests/gpu/{ops_test,engine_test,bench_ops} mpiexec.hydra hydra_pmi_proxy; do cp "$(type -P true)" "portable/$program"; done
 echo "LAUNCH := $here/portable/mpiexec.hydra" > portable/config.mk
 touch old.tar.gz
-run "$sources/dev/bundle.sh" portable old.tar.gz
+run "$sources/dev/gpu/bundle.sh" portable old.tar.gz
 expect "an MPICH that does not connect two ranks is not packed" 1 'did not connect two ranks'
 run test -e old.tar.gz
 expect "and no older bundle is left in its place" 1

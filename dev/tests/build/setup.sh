@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154  # dev/tests/build_test.sh sets the variables.
+# shellcheck shell=bash disable=SC2154  # dev/tests/build/run.sh sets the variables.
 # scripts/setup.sh, on a PATH that holds only mocks and plain tools, so that nothing is installed.
 
 for tool in bash env grep readlink; do ln -s "$(command -v $tool)" bin; done

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154  # dev/tests/build_test.sh sets the variables.
+# shellcheck shell=bash disable=SC2154  # dev/tests/build/run.sh sets the variables.
 # scripts/slurm.sh, with a launcher that starts two processes here.
 
 mock found-mpirun << 'END'

@@ -1,4 +1,4 @@
-// Jobs that span two hosts, which dev/hosts.sh makes out of network namespaces. MPI runs over TCP between them.
+// Jobs that span two hosts, which dev/tests/hosts.sh makes out of network namespaces. MPI runs over TCP between them.
 #include <unistd.h>
 
 #include <csignal>
@@ -38,7 +38,7 @@ class Hosts : public ProcessTest {
   }
 
   const std::string hosts =
-      cat("env HOSTS_ID=test", getpid(), " HOOKS=", folder / "hooks", " ", fs::absolute("dev/hosts.sh"), " ");
+      cat("env HOSTS_ID=test", getpid(), " HOOKS=", folder / "hooks", " ", fs::absolute("dev/tests/hosts.sh"), " ");
 };
 
 TEST_F(Hosts, EveryStageHasTheBitsOfOneRank) {

@@ -1,4 +1,4 @@
-// The Llama family and conversations, as whole runs. dev/python holds both against transformers.
+// The Llama family and conversations, as whole runs. dev/tests/python holds both against transformers.
 #include "dev/tests/process/process.h"
 
 namespace {

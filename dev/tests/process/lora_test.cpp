@@ -1,4 +1,4 @@
-// LoRA, as whole runs. dev/python holds it against PEFT.
+// LoRA, as whole runs. dev/tests/python holds it against PEFT.
 #include "dev/tests/process/process.h"
 
 namespace {

@@ -1,4 +1,4 @@
-// Runs train_gpt as real processes, in the test's own folder. dev/run_tests.sh sets the variables:
+// Runs train_gpt as real processes, in the test's own folder. dev/tests/run.sh sets the variables:
 //   LAUNCH  the launcher    TRAIN_GPT  the executable    FAULTS  the library made from faults.cpp
 #pragma once
 
@@ -15,6 +15,9 @@ inline const std::string small =
 // The same on the files that ProcessTest::prepare writes into the folder `data`.
 inline const std::string small_on_tokens =
     "--layers 3 --heads 3 --width 9 --context 7 --vocab 131 -b 2 -d 70 -i data/train.bin -j data/val.bin -g 4 ";
+
+// Shell code that gives a rank some of the faults in faults.cpp.
+inline std::string fault(const std::string& settings) { return "export LD_PRELOAD=$FAULTS " + settings; }
 
 std::string variable(const char* name);
 // The tests of kills, signals and full disks run a second time with FAULT_SLOW set, so that a save is always in flight.

@@ -9,8 +9,6 @@ namespace {
 using Steps = std::vector<i64>;
 const std::string quiet = small + "-v 0 -g 0 ";
 
-std::string fault(const std::string& settings) { return "export LD_PRELOAD=$FAULTS " + settings; }
-
 class Saves : public ProcessTest {
  protected:
   // Starts a job in the folder `run`, and returns once a writer stands before a write to a path with `part` in it.

@@ -6,8 +6,6 @@ namespace {
 using Storage = ProcessTest;
 using Steps = std::vector<i64>;
 
-std::string fault(const std::string& settings) { return "export LD_PRELOAD=$FAULTS " + settings; }
-
 TEST_F(Storage, AMilestoneStaysOne) {
   succeed(1, small + "-x 40 -n 2 --keep 1 --keep-every 5 -o run --stop-after 12");
   succeed(1, "-o run --resume --keep-every 6 --stop-after 20");  // This makes one of step 12 too.

@@ -6,8 +6,9 @@
 namespace {
 
 using Training = ProcessTest;
+using Readme = ProcessTest;
 
-TEST_F(Training, TheReadmesFirstCommand) {
+TEST_F(Readme, TheFirstCommand) {
   const Outcome outcome = shell(cat(variable("LAUNCH"), " -np 8 ", shell_word(variable("BUILT_TRAIN_GPT"))));
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   for (const char* part : {"stage 3 on 8 ranks", "842,496 parameters", "unsharded", "tokens/s", "validation loss",
@@ -23,6 +24,12 @@ TEST_F(Training, TheReadmesFirstCommand) {
   EXPECT_EQ(events(out, "sample").at(0)["tokens"].size(), 64U);
   EXPECT_EQ(listing(out + "/checkpoints"), (std::vector<std::string>{"step_00000100", "step_00000200"}));
   EXPECT_EQ(listing(out + "/checkpoints/step_00000200").size(), 1U + 8U);
+
+  const std::string arithmetic = events(out, "start").at(0)["computed_on"];
+  if (!has(arithmetic, "CPU arithmetic") || has(arithmetic, "unfused")) return;
+  const std::string hash = events(out, "end").at(0)["weights_hash"];
+  EXPECT_TRUE(has(get("dev/tests/bits/table.txt"), hash + "  README.md: --steps 200\n"));
+  EXPECT_TRUE(has(get("README.md"), hash));
 }
 
 TEST_F(Training, MatchesThePyTorchTwin) {

@@ -12,7 +12,7 @@ using namespace std::string_literals;
 
 namespace {
 
-using Data = ScratchTest;
+using DataFiles = ScratchTest;
 
 std::vector<int> all_of(const Corpus& corpus) {
   std::vector<int> tokens(corpus.size());
@@ -26,12 +26,12 @@ std::vector<std::uint16_t> counting(int first, int count) {
   return tokens;
 }
 
-TEST_F(Data, TheBuiltInTextNeverChanges) {
+TEST_F(DataFiles, TheBuiltInTextNeverChanges) {
   EXPECT_EQ(built_in_text().size(), 50593U);
   EXPECT_EQ(checksum(built_in_text()), "653f1def08c17019");
 }
 
-TEST_F(Data, TextAsPeopleSaveIt) {
+TEST_F(DataFiles, TextAsPeopleSaveIt) {
   const std::string clean = "é\n\n😀\n";
   for (const std::string& saved :
        {clean, "\xef\xbb\xbf" + clean, "é\r\n\r\n😀\r\n"s, "é\r\r😀\r"s, clean + "\xf0\x9f",
@@ -42,7 +42,7 @@ TEST_F(Data, TextAsPeopleSaveIt) {
   EXPECT_EQ(clean_text("a", std::string(200'000, 'x')).size(), 200'000U);
 }
 
-TEST_F(Data, WhatIsNotTextIsNamed) {
+TEST_F(DataFiles, WhatIsNotTextIsNamed) {
   const auto refusal = [](const std::string& bytes) { return error_of([&] { clean_text("my file", bytes); }); };
   EXPECT_TRUE(has(refusal("\x1f\x8b\x08"), "gzip"));
   EXPECT_TRUE(has(refusal("\x1f\x8b\x08"), "data/prepare.py 'my file' --out"));
@@ -50,7 +50,7 @@ TEST_F(Data, WhatIsNotTextIsNamed) {
   EXPECT_TRUE(has(refusal("one\r\ntwo\ncaf\xe9 au lait"), "from line 3"));
 }
 
-TEST_F(Data, UnevenShardsAreOneStream) {
+TEST_F(DataFiles, UnevenShardsAreOneStream) {
   put(folder / "b.bin", token_file(counting(5, 1)));
   put(folder / "a.bin", token_file(counting(0, 5)));
   put(folder / "c.bin", token_file({}));
@@ -60,13 +60,13 @@ TEST_F(Data, UnevenShardsAreOneStream) {
   EXPECT_EQ(all_of(Corpus("-i", folder / "*.bin")), expected);
 }
 
-TEST_F(Data, ANameWithBracketsIsNoGlob) {
+TEST_F(DataFiles, ANameWithBracketsIsNoGlob) {
   put(folder / "a [1].bin", "text");
   put(folder / "a 1.bin", "other");
   EXPECT_EQ(Corpus("-i", folder / "a [1].bin").size(), 4);
 }
 
-TEST_F(Data, BadTokenFilesAreNamed) {
+TEST_F(DataFiles, BadTokenFilesAreNamed) {
   const std::string good = token_file(counting(0, 10));
   for (const auto& [bytes, cause] : {std::pair{good.substr(0, good.size() - 1), "cut short"},
                                      {good.substr(0, 100), "cut short"},
@@ -90,20 +90,20 @@ TEST_F(Data, BadTokenFilesAreNamed) {
   EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "*.bin"); }), "both token files"));
 }
 
-TEST_F(Data, AFolderThatWasHalfPreparedIsRefused) {
+TEST_F(DataFiles, AFolderThatWasHalfPreparedIsRefused) {
   put(folder / "a.bin", token_file(counting(0, 10)));
   put(folder / ".incomplete", "");
   EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "*.bin"); }), folder.string() + " is incomplete"));
 }
 
-TEST_F(Data, AFileThatIsReplacedBeforeItsTurnIsRefused) {
+TEST_F(DataFiles, AFileThatIsReplacedBeforeItsTurnIsRefused) {
   put(folder / "a.bin", token_file(counting(0, 10)));
   const Corpus corpus("-i", folder / "a.bin");
   put(folder / "a.bin", token_file(counting(1, 10)));
   EXPECT_TRUE(has(error_of([&] { all_of(corpus); }), "has changed since the run began"));
 }
 
-TEST_F(Data, SparseFilesPastFourGibibytes) {
+TEST_F(DataFiles, SparseFilesPastFourGibibytes) {
   constexpr int count = 2'000'000'000;
   for (const char* name : {"a.bin", "b.bin", "c.bin"}) {
     std::string header = token_file({});
@@ -132,7 +132,7 @@ DataConfig batch_of(i64 B, i64 T) {
   return config;
 }
 
-TEST_F(Data, EachEpochIsANewPermutation) {
+TEST_F(DataFiles, EachEpochIsANewPermutation) {
   for (const i64 windows : {1, 2, 17, 256, 1000}) {
     const Corpus corpus = Corpus::of_text("", std::string(3 * windows + 3, 'a'));
     const Loader loader(corpus, batch_of(1, 3), 256, 42);
@@ -151,7 +151,7 @@ TEST_F(Data, EachEpochIsANewPermutation) {
   }
 }
 
-TEST_F(Data, UnshuffledBatchesWrapAround) {
+TEST_F(DataFiles, UnshuffledBatchesWrapAround) {
   const Corpus corpus = Corpus::of_text("", "cabbadefgh!");
   TrainingConfig config;
   config.data = batch_of(2, 3);
@@ -160,7 +160,7 @@ TEST_F(Data, UnshuffledBatchesWrapAround) {
   EXPECT_EQ(batch, (std::vector<int>{'e', 'f', 'g', 'c', 'a', 'b', 'f', 'g', 'h', 'a', 'b', 'b', 4, 5, 3, 0, 1, 2}));
 }
 
-TEST_F(Data, RowsMarkTheTargetsThatCount) {
+TEST_F(DataFiles, RowsMarkTheTargetsThatCount) {
   put(folder / "rows.bin", wide_file({70000, 2, 3 | counts, 0, 5, 70001 | counts, 7 | counts, 8 | counts}, 3));
   const Corpus corpus("-i", folder / "rows.bin");
   const Loader loader(corpus, batch_of(3, 3), 70002);
@@ -177,7 +177,7 @@ TEST_F(Data, RowsMarkTheTargetsThatCount) {
   EXPECT_TRUE(has(error_of([&] { Corpus("-i", folder / "rows.bin"); }), "no whole rows"));
 }
 
-TEST_F(Data, PackedRowsKeepTheirConversationsApart) {
+TEST_F(DataFiles, PackedRowsKeepTheirConversationsApart) {
   // Even a first token that is marked as counting is no target.
   put(folder / "a.bin", packed_file({{1 | begins, 2, 3 | counts, 4 | begins | counts, 5 | counts}}, 6));
   put(folder / "b.bin", packed_file({{6 | begins, 7 | counts}}, 6));
@@ -205,7 +205,7 @@ TEST_F(Data, PackedRowsKeepTheirConversationsApart) {
   EXPECT_EQ(gpu_pass_lengths(config), (std::vector<i64>{128, 256, 384, 512, 768, 1024, 1152}));
 }
 
-TEST_F(Data, DamagedPackedRowsAreRefused) {
+TEST_F(DataFiles, DamagedPackedRowsAreRefused) {
   const auto refusal = [&](const std::string& bytes) {
     put(folder / "rows.bin", bytes);
     return error_of([&] { Corpus("-i", folder / "rows.bin").check(9); });
@@ -219,13 +219,13 @@ TEST_F(Data, DamagedPackedRowsAreRefused) {
   EXPECT_TRUE(has(refusal(packed_file({{9 | begins, 2 | counts}}, 2)), "has token 9"));
 }
 
-TEST_F(Data, MoreShardsThanCanStayOpen) {
+TEST_F(DataFiles, MoreShardsThanCanStayOpen) {
   std::vector<int> expected;
   for (int i = 0; i < 1100; ++i) put(folder / cat(1000 + i, ".bin"), token_file(counting(expected.emplace_back(i), 1)));
   EXPECT_EQ(all_of(Corpus("-i", folder / "*.bin")), expected);
 }
 
-TEST_F(Data, VocabularyDecodesSentencePiecesAndAddedTokens) {
+TEST_F(DataFiles, VocabularyDecodesSentencePiecesAndAddedTokens) {
   put(folder / "tokenizer.json", R"({"model": {"vocab": {"▁": 0, "<s>": 1, "<0x0A>": 2, "▁é": 3}},
                                      "added_tokens": [{"id": 4, "content": "<|user|>"}]})");
   const Vocabulary vocabulary(folder, 256);
@@ -233,7 +233,7 @@ TEST_F(Data, VocabularyDecodesSentencePiecesAndAddedTokens) {
   EXPECT_EQ(vocabulary.start(), std::vector<int>{1});
 }
 
-TEST_F(Data, VocabularyDecodesBytesAndShowsUnknownTokens) {
+TEST_F(DataFiles, VocabularyDecodesBytesAndShowsUnknownTokens) {
   put(folder / "vocab.json", R"({"Ġthe": 0, "Ċ": 1, "Ã©": 2, "<|endoftext|>": 4, "ġłŃ": 5})");
   const Vocabulary vocabulary(folder, 256);
   EXPECT_EQ(vocabulary.decode({0, 1, 2, 3, 5, 200}), " the\né<3>\x7f\xa0\xad<200>");

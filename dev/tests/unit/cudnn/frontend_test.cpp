@@ -1,0 +1,121 @@
+// Holds the kernels that cuDNN compiles from our graphs against those that it compiles from the attention of NVIDIA's
+// cudnn-frontend. If they are the same bytes, our graphs say what NVIDIA's do, and work around the same faults.
+#include <cudnn_frontend.h>
+#include <dlfcn.h>
+#include <elf.h>
+#include <gtest/gtest.h>
+
+#include "dev/tests/unit/cudnn/described_cards.h"
+
+namespace gpu {
+namespace {
+
+namespace fe = cudnn_frontend;
+
+std::vector<size_t> loaded;  // A hash of each kernel that has reached the driver.
+
+// A compiled kernel is an ELF file, which ends with one of its two tables of headers.
+void note_kernel(const void* code) {
+  const auto* header = static_cast<const Elf64_Ehdr*>(code);
+  ASSERT_EQ(std::memcmp(header->e_ident, ELFMAG, SELFMAG), 0);
+  const size_t bytes = std::max(header->e_shoff + header->e_shnum * header->e_shentsize,
+                                header->e_phoff + header->e_phnum * header->e_phentsize);
+  loaded.push_back(std::hash<std::string_view>{}({static_cast<const char*>(code), bytes}));
+}
+
+std::vector<size_t> kernels_of(const std::function<void()>& build) {
+  void* hook = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "on_kernel_loaded");
+  if (hook == nullptr) throw Error("this test needs the stand-in driver. Run it with make test-frontend.");
+  *static_cast<void (**)(const void*)>(hook) = note_kernel;
+  build();
+  return std::exchange(loaded, {});
+}
+
+void require(const fe::error_t& status) {
+  if (status.is_bad()) throw Error("the frontend says: ", status.err_msg);
+}
+
+// One pass over `part`, inside tensors that hold all of `whole`.
+void build_with_frontend(const Card& card, const AttentionShape& part, const AttentionShape& whole, bool backward) {
+  const auto properties = std::make_shared<fe::DeviceProperties>();
+  const std::string json = card.json();
+  require(properties->deserialize({json.begin(), json.end()}));
+  fe::graph::Graph graph;
+  graph.set_io_data_type(fe::DataType_t::BFLOAT16)
+      .set_intermediate_data_type(fe::DataType_t::FLOAT)
+      .set_compute_data_type(fe::DataType_t::FLOAT)
+      .set_sm_version(card.capability)
+      .set_device_properties(properties);
+
+  const auto lay_out = [&](fe::graph::Tensor_attributes& tensor, i64 heads, i64 width) {
+    return tensor.set_dim({part.B, heads, part.T, part.D}).set_stride({part.T * width, part.D, width, 1});
+  };
+  const auto input = [&](i64 heads, i64 width) {
+    fe::graph::Tensor_attributes tensor;
+    return graph.tensor(lay_out(tensor, heads, width));
+  };
+  const i64 wide = whole.qkv_width(), narrow = whole.H * whole.D;
+  const auto q = input(part.H, wide), k = input(part.K, wide), v = input(part.K, wide);
+  const float scale = 1 / std::sqrt(static_cast<float>(part.D));
+  std::shared_ptr<fe::graph::Tensor_attributes> mask;
+  if (part.packed) {
+    const Layout4 layout = Layout4::dense({part.B, 1, part.T, part.T});
+    mask = graph.tensor(fe::graph::Tensor_attributes()
+                            .set_dim({layout.dims.begin(), layout.dims.end()})
+                            .set_stride({layout.strides.begin(), layout.strides.end()}));
+  }
+
+  if (backward) {
+    const auto log_sums = graph.tensor(fe::graph::Tensor_attributes()
+                                           .set_dim({part.B, part.H, part.T, 1})
+                                           .set_stride({part.H * part.T, part.T, 1, 1})
+                                           .set_data_type(fe::DataType_t::FLOAT));
+    auto options =
+        fe::graph::SDPA_backward_attributes().set_causal_mask(true).set_attn_scale(scale).set_deterministic_algorithm(
+            true);
+    if (mask) options.set_bias(mask);
+    const auto [d_q, d_k, d_v] =
+        graph.sdpa_backward(q, k, v, input(part.H, narrow), input(part.H, narrow), log_sums, options);
+    const i64 key_width = part.H < whole.H / whole.K ? 2 * part.D : wide;
+    lay_out(d_q->set_output(true), part.H, wide);
+    lay_out(d_k->set_output(true), part.K, key_width);
+    lay_out(d_v->set_output(true), part.K, key_width);
+  } else {
+    auto options = fe::graph::SDPA_attributes().set_causal_mask(true).set_attn_scale(scale).set_generate_stats(true);
+    if (mask) options.set_bias(mask);
+    const auto [out, log_sums] = graph.sdpa(q, k, v, options);
+    lay_out(out->set_output(true), part.H, narrow);
+    log_sums->set_output(true).set_data_type(fe::DataType_t::FLOAT);
+  }
+  require(graph.build({fe::HeurMode_t::A}));
+}
+
+TEST(Frontend, CompilesTheSameKernels) {
+  for (const Card& card : {a100, rtx4090, h100, b200, rtx5090}) {
+    // d12, grouped heads at a length that is no multiple of a tile, and Llama 8B in its long form and packed.
+    for (const AttentionShape& shape : {AttentionShape{64, 1024, 12, 64},
+                                        {16, 1000, 14, 64, 2},
+                                        {1, 32768, 32, 128, 8},
+                                        {2, 2048, 32, 128, 8, true}}) {
+      SCOPED_TRACE(cat("T ", shape.T, " on ", card.capability));
+      if (!known_problem(shape, card.kind()).empty()) continue;
+      // There the frontend first tries its named engine, while we always give a mask to the heuristic's.
+      if (shape.packed && card.capability == 100) continue;
+      const BackwardForm form = backward_form(shape, card.kind());
+      // This is how the frontend is told to take the ordered engine.
+      setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", form.engine == BackwardEngine::ordered ? "0" : "-1", 1);
+
+      const auto ours = kernels_of([&] { EXPECT_EQ(plan_attention(shape, card.kind(), described(card)).refusal, ""); });
+      const auto theirs = kernels_of([&] {
+        build_with_frontend(card, shape, shape, false);
+        build_with_frontend(card, form.part, shape, true);
+      });
+      ASSERT_GE(ours.size(), 2);
+      EXPECT_NE(ours.front(), ours.back());  // The hashes do tell two kernels apart.
+      EXPECT_EQ(ours, theirs);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gpu
