@@ -1,5 +1,6 @@
 // The docs name only flags, files and functions that exist, and the reference names every flag.
 #include <regex>
+#include <set>
 
 #include "dev/tests/scratch.h"
 #include "src/cli/flags.h"
@@ -23,7 +24,7 @@ std::string all_text(std::initializer_list<fs::path> places) {
 
 // The first group of each match, in the README, CONTRIBUTING.md and docs/.
 std::vector<std::string> in_docs(const char* pattern) {
-  const std::regex expression(pattern), others("lm[_-]eval|pip download|convert_hf_to_gguf|llama-cli");
+  const std::regex expression(pattern), others("lm[_-]eval|pip download|convert_hf_to_gguf|llama-cli|scancel --");
   std::istringstream docs(all_text({"README.md", "CONTRIBUTING.md", "docs"}));
   std::vector<std::string> found;
   for (std::string line; std::getline(docs, line);) {
@@ -36,21 +37,39 @@ std::vector<std::string> in_docs(const char* pattern) {
   return found;
 }
 
+// Whole words only, so that --keep-every does not stand for --keep.
+std::set<std::string> flags_in(const std::string& text) {
+  std::set<std::string> flags;
+  for (size_t at = text.find("--"); at != std::string::npos; at = text.find("--", at + 2))
+    flags.insert(text.substr(at, text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-", at) - at));
+  return flags;
+}
+
+TEST(Docs, APartOfAFlagIsNoFlag) {
+  EXPECT_EQ(flags_in("`--keep-every N`, or --resume."), (std::set<std::string>{"--keep-every", "--resume"}));
+}
+
 TEST(Docs, NameEveryFlagAndNoOther) {
+  // Each flag must have an entry of its own, in the first column of one of the reference's tables.
+  std::string first_column;
+  std::istringstream reference(get("docs/flags.md"));
+  for (std::string line; std::getline(reference, line);) {
+    if (line.starts_with("| ")) first_column += line.substr(0, line.find(" |"));
+  }
+  const std::set<std::string> described = flags_in(first_column);
+
   Settings settings;
-  std::string known = "--help --version " + all_text({"python", "scripts", "data", "dev/twin", "dev/gpu_check.sh"});
-  const std::string reference = get("docs/flags.md");
+  std::set<std::string> known = flags_in("--help --version --flag " + all_text({"python", "scripts", "data", "dev/twin",
+                                                                                "dev/bench", "dev/gpu_check.sh"}));
   for (const Flag& flag : flags_of(settings)) {
-    EXPECT_GT(occurrences(reference, "`--" + flag.name), 0) << flag.name;
-    known += " --" + flag.name;
+    EXPECT_TRUE(described.contains("--" + flag.name)) << flag.name;
+    known.insert("--" + flag.name);
   }
-  for (const std::string& flag : in_docs("[ `](--[a-z][a-z0-9-]+)")) {
-    EXPECT_TRUE(flag == "--flag" || occurrences(known, flag) > 0) << flag;
-  }
+  for (const std::string& flag : in_docs("[ `](--[a-z][a-z0-9-]+)")) EXPECT_TRUE(known.contains(flag)) << flag;
 }
 
 TEST(Docs, NameOnlyFilesThatExist) {
-  for (const std::string& path : in_docs(R"(\b((?:src|kernels|dev|scripts|docs)/[\w/.-]*\w))"))
+  for (const std::string& path : in_docs(R"((?:^|[^\w/])((?:src|kernels|dev|scripts|docs)/[\w/.-]*\w))"))
     EXPECT_TRUE(fs::exists(path)) << path;
   for (const std::string& path : in_docs(R"(\]\(([\w/.-]+)[#)])"))
     EXPECT_TRUE(fs::exists(path) || fs::exists("docs/" + path)) << path;
