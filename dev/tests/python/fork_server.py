@@ -18,6 +18,7 @@ import pyarrow.parquet  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer  # noqa: F401
 
 if sys.argv[1] == "with-torch":
+    import ml_dtypes  # noqa: F401
     import peft  # noqa: F401
     from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 else:

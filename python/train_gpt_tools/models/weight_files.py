@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 from numpy.typing import NDArray
@@ -20,7 +19,7 @@ from train_gpt_tools.models import hub
 # In order of preference. Each is one file, or several that are listed in NAME.index.json.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 NAMED_WEIGHTS = "transformers_weights"  # This key of config.json names another file, which transformers then reads.
-TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
 # train_gpt ignores these parts of a tensor's name, and so do we. The first are what torch.compile, DDP and FSDP put
 # there. They may wrap each other, or each block. A model that was saved without its head lacks the second.
 WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -36,13 +35,20 @@ class Stored:
     read: Callable[[], NDArray[Any]]
 
 
+def _dtype(stored_type: str) -> np.dtype[Any]:
+    if stored_type == "BF16":
+        import ml_dtypes  # noqa: F401  It teaches NumPy that type. Importing it takes most of a second.
+    return np.dtype(TYPES[stored_type])
+
+
 def _safetensors_in(path: Path) -> dict[str, Stored]:
     def read(name: str) -> NDArray[Any]:
         # Opened anew each time, or the pages of the whole file would stay mapped.
         with safetensors.safe_open(path, "np") as file:
             if (stored_type := file.get_slice(name).get_dtype()) not in TYPES:
                 raise BadInput(f"{path} stores {name} as {stored_type}. Only F32, F16 and BF16 can be read.")
-            return np.asarray(file.get_tensor(name))
+            dtype = _dtype(stored_type)
+            return np.asarray(file.get_tensor(name), dtype)
 
     try:
         with safetensors.safe_open(path, "np") as file:
@@ -62,7 +68,7 @@ def _pickled_in(path: Path) -> dict[str, Stored]:
     def read(name: str) -> NDArray[Any]:
         if state[name].dtype not in types:
             raise BadInput(f"{path} stores {name} as {state[name].dtype}. Only fp32, fp16 and bf16 can be read.")
-        return np.asarray(state[name].detach().float().numpy(), TYPES[types[state[name].dtype]])
+        return np.asarray(state[name].detach().float().numpy(), _dtype(types[state[name].dtype]))
 
     try:
         # weights_only keeps the file from running code. Only the newer, zipped form can be mapped.
@@ -122,11 +128,11 @@ def write_weights(tensors: dict[str, Stored], config: dict[str, Any], folder: Pa
     """The safetensors library writes only from a whole model in memory, so we lay the file out ourselves."""
     hub.write_settings(folder, "config.json", {key: value for key, value in config.items() if key != NAMED_WEIGHTS})
     # The widest types go first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda entry: -TYPES[entry[1].type].itemsize)
+    ordered = sorted(tensors.items(), key=lambda entry: -_dtype(entry[1].type).itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in ordered:
-        begin, end = end, end + TYPES[tensor.type].itemsize * math.prod(tensor.shape)
+        begin, end = end, end + _dtype(tensor.type).itemsize * math.prod(tensor.shape)
         header[name] = {"dtype": tensor.type, "shape": tensor.shape, "data_offsets": [begin, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
