@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts the test programs that make has built, several at a time, shows the output of those that fail, and adds up the
-# results. Each check has a log of its own in build/tests/logs. JOBS says how many run at once.
+# results. Each check has a log of its own under build/tests/logs. JOBS says how many run at once.
 # Usage, through make: dev/tests/run.sh quick|cpu|emulated|cudnn|frontend|ptx|no-emulator...
 set -uo pipefail
 
@@ -9,7 +9,7 @@ read -ra launch <<< "$LAUNCH"
 BUILT_TRAIN_GPT=$(cd "$BIN" && pwd)/train_gpt
 export LAUNCH BUILT_TRAIN_GPT FAULTS=$tests/faults.so
 export GTEST_COLOR=no  # Open MPI gives its ranks a terminal, and colours would hide the counts.
-logs=$tests/logs
+logs=$tests/logs/$1
 rm -rf "$logs" && mkdir -p "$logs" || exit
 # Many checks wait for a signal or a time-out, so one more than there are cores keeps those busy.
 most_jobs=${JOBS:-$(($(nproc 2> /dev/null || getconf _NPROCESSORS_ONLN) + 1))}
@@ -33,7 +33,7 @@ run_check() {
 
 # check NAME COMMAND...: starts it, once fewer than $most_jobs are running.
 check() {
-  while (($(jobs -rp | wc -l) >= most_jobs)); do wait -n; done
+  while (($(jobs -rp | wc -l) >= most_jobs)); do wait -n 2> /dev/null || sleep 0.1; done
   started=$((started + 1))
   # A shell makes what it starts in the background ignore Ctrl-C, unless that resets it.
   (trap - INT QUIT && run_check "$@") &
