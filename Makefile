@@ -7,7 +7,7 @@ BUILD ?= build
 BIN ?= .
 PREFIX ?= /usr/local
 CXXFLAGS ?= -O3
-VERSION := $(shell sed -n 's/.*train_gpt_version = "\(.*\)";/\1/p' src/cli/flags.h)
+VERSION := $(shell sed -n 's/.*train_gpt_version = "\(.*\)";/\1/p' src/setup/flags.h)
 
 ifeq ($(filter -j%,$(MAKEFLAGS))$(filter clean,$(MAKECMDGOALS)),)
 MAKEFLAGS += -j$(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
@@ -45,6 +45,8 @@ endif
 # a folder's .cpp files, or a single file.
 files_of = $(or $(FILES.$(1)),$(call cpp_in,$(1)),$(1))
 cpp_in = $(filter-out $(APART),$(sort $(wildcard $(addsuffix /*.cpp,$(1)))))
+# A folder's date changes when a file joins it or leaves it.
+needs_of = $(call files_of,$(1)) $(if $(word 2,$(call files_of,$(1))),$(filter-out ./,$(sort $(dir $(call files_of,$(1))))))
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
 
 # These need a library that may be missing, or flags of their own.
@@ -56,7 +58,7 @@ APART := $(NCCL) $(CUDNN) $(CHOICE) $(CPU_CHECK)
 
 # Each folder on the step's path is a group of its own, so that an edit there rebuilds little.
 ENGINE := kernels/cpu src/model src/fsdp src/comm src/train
-STORAGE := src/base src/data src/store
+STORAGE := src/base src/data src/hf src/checkpoint
 FILES.src/storage := $(call cpp_in,$(STORAGE))
 FILES.src/housekeeping := $(call cpp_in,$(filter-out $(ENGINE) $(STORAGE),$(wildcard src/*)))
 CORE := $(call objects,$(ENGINE) src/storage src/housekeeping $(CPU_CHECK))
@@ -85,13 +87,15 @@ LINK = $(CXX) -pthread $(CXXFLAGS) $(LDFLAGS) $(ARITHMETIC) $(OBJECTS) -o $@ $(L
 step = @mkdir -p $(@D); $(if $(V),set -x;,printf '  %-9s %s\n' $(1) $(if $(filter link,$(1)),$@,$(or $*,$<));)
 
 # The two main files hold no kernel, so the host compiler takes them, with or without CUDA.
-$(BUILD)/%.o: $$(call files_of,$$*) $(BUILD)/config.mk
+$(BUILD)/%.o: $$(call needs_of,$$*) $(BUILD)/config.mk
 	$(call step,compile) $(COMPILE)
 
 # -lineinfo changes no instruction. It lets compute-sanitizer and the profilers name a line of the source.
 NVCC_COMPILE = $(FOUND_NVCC) -std=c++20 -I. -O3 -ccbin $(firstword $(CXX)) $(AS_ONE_FILE) -o $@
-$(call objects,kernels/cuda/kernels): $(BUILD)/%.o: $$(call files_of,$$*) $(BUILD)/config.mk
+ifndef KERNELS_FROM
+$(call objects,kernels/cuda/kernels): $(BUILD)/%.o: $$(call needs_of,$$*) $(BUILD)/config.mk
 	$(call step,nvcc) $(NVCC_COMPILE) -lineinfo $(GPU_CODE) $(NVCCFLAGS) $(if $(WERROR),-Werror all-warnings) -MMD -MP -c
+endif
 
 $(BACKEND): EXTRA = $(CUDA_FLAGS)
 # These run once, and optimising their libraries' templates would be most of the build's time.
@@ -125,4 +129,7 @@ clean:
 	rm -rf $(BUILD) $(BIN)/train_gpt $(BIN)/test_gpt
 
 -include dev/tests/tests.mk dev/tests/bits/bits.mk dev/bench/bench.mk dev/gpu/bundle.mk dev/lint/lint.mk dev/tutorial/tutorial.mk
+# The compiler's lists of what an object needs may name a source that has since been removed.
+%.cpp: ;
+%.cu: ;
 -include $(shell find $(BUILD) -name '*.d' -not -path '*/venv/*' -not -path '$(BUILD)/variants/*' 2>/dev/null)

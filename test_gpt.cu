@@ -6,6 +6,7 @@
 
 #include "dev/tests/reference/trial.h"
 #include "src/comm/job.h"
+#include "src/setup/command_line.h"
 
 namespace {
 
@@ -220,7 +221,7 @@ void run_checks(Job& job, const CommandLine& line) {
     backend.settle_kernels(cudnn_settings(small, std::min<i64>(160, longest), 64));
     report.say(cat(counted(job.world.size(), "rank"), " on ", backend.description));
     if (small.device.is_gpu()) report.say(backend.libraries);
-    for (const std::string& notice : backend.notices) report.say(notice);
+    for (const std::string& message : backend.messages) report.say(message);
     report.say("");
 
     for (const Settings& settings : {small, as_llama(small), with_lora(small), with_lora(as_llama(small))})

@@ -1,9 +1,9 @@
 // train_gpt trains transformers with FSDP, to the same bits in every stage and on any number of ranks.
 //
 // Start reading here. mpirun starts N copies of this program, the ranks, and each runs it from the top. `train` is the
-// loop, and `run` builds the parts that it needs. From the loop, one training step goes down through
+// loop, and `run_job` builds the parts that it needs. From the loop, one training step goes down through
 //
-//   src/train/trainer.cpp   the step: rounds of micro-batches, then the gradient's norm, then the update
+//   src/train/trainer.cpp   the step: gradient accumulation, then the gradient's norm, then the update
 //   src/model/model.cpp     forward and backward over the blocks, borrowing each block's weights just in time
 //   src/model/gpt2.cpp      what happens inside a block (or llama.cpp, beside it)
 //   src/fsdp/fsdp.cpp       the engine, which gathers the weights and reduce-scatters the gradients
@@ -12,61 +12,63 @@
 // docs/how-it-works.md follows the same path.
 #include "src/base/signals.h"
 #include "src/comm/job.h"
-#include "src/report/plan_report.h"
-#include "src/run/between_steps.h"
-#include "src/start/defaults.h"
-#include "src/start/run_folder.h"
+#include "src/plan/advice.h"
+#include "src/run/finish.h"
+#include "src/run/header.h"
+#include "src/run/plan_report.h"
+#include "src/setup/path_checks.h"
+#include "src/setup/run_folder.h"
 
 namespace {
 
-// `step` is the number of steps that are complete: at the start, and in the result.
-i64 train(Trainer& trainer, const Loader& loader, Log& log, BetweenSteps& between, i64 step) {
-  bool goes_on = between.before_first_step();
-  while (goes_on) {
-    ++step;
-    log.begin_step(step);
-    const StepResult result = trainer.step(step, loader);
-    log.end_step(step, result);
-    goes_on = between.after_step(step, result);  // This validates, samples and saves, each if it is due.
+void train(const Run& run, Trainer& trainer, Session& session) {
+  // Validate before the first step, unless this step's loss is logged already or the run branches from another.
+  const bool is_validated = run.past.is_branch || run.validations.contains(session.step);
+  if (run.validates_at(session.step) && !is_validated) session.validate();
+
+  while (!session.is_over()) {
+    const i64 step = session.step + 1;
+    session.log.begin_step(step);
+    const StepResult result = trainer.step(step, session.loader);
+    session.log.end_step(step, result);
+    session.complete_step(result);
+
+    if (run.validates_at(step)) session.validate();
+    if (session.is_over()) break;  // `finish` makes the last save and the last sample.
+    if (run.samples_at(step)) session.sample();
+    if (run.saves_at(step)) session.save();
   }
-  return step;
 }
 
-void run(Job& job, const CommandLine& line) {
+void run_job(Job& job, const CommandLine& line) {
   Group& world = job.world;
-
-  // The settings. Each of these parts completes them with what it finds.
-  Settings settings = line.settings;
-  Notices notices = line.notices;
-  RunFolder folder(world, line, settings);                          // Locks --out.
-  const Origin origin(world, line, settings, notices);              // A size, a pretrained model or a checkpoint.
-  const Placement placement = place_ranks(world, settings.device);  // A GPU for each rank, or a share of the cores.
-  Data data(world, origin, settings, notices);
-  complete_settings(world, origin, data, settings, notices);
-  data.check(world, origin, settings, notices);
+  RunFolder folder(world, line);
+  const Run run = resolve(world, line, folder.path());
+  const Settings& settings = run.settings;
 
   // The device, and the connection to the other ranks' devices.
-  Backend backend(world, settings, placement);
-  backend.require_room(settings);
+  Backend backend(world, settings, run.placement);
+  const i64 spare_bytes = require_memory(backend, settings, run.placement);
   backend.settle_kernels(settings);
 
   // Whatever would go wrong with the outputs is found now, and not after the training.
-  Exporter exporter(world, settings, origin, data);
-  folder.prepare(settings, origin, data);
+  check_paths(world, run);
+  std::list<Export> exports = open_exports(world, run);
+  folder.check(run);
 
-  // The trainer: this rank's memory, the sharding engine and the model.
+  // The trainer: this rank's memory, the sharding engine and the model. Background saves are written from the copy.
   Trainer trainer(backend.device(), backend.comm(), settings);
-  StateCopy copy = reserve_copy_for_saves(trainer.fsdp, backend, settings, origin, notices);
+  StateCopy copy(trainer.fsdp, settings.saves_in_background(run.past.step()) ? spare_bytes : 0);
+  std::optional<Session> session;
   try {
-    origin.load(trainer.fsdp, placement.threads);
-    const Loader loader = data.training_order(settings);
-    Log log(trainer, backend, placement, settings, origin);
-    BetweenSteps between(trainer, settings, origin, data, loader, copy, log);
-    log.start(backend, origin, data, copy.bytes(), notices);
+    load_weights(trainer.fsdp, run);
+    Messages messages;
+    session.emplace(run, folder.begin(run, messages), trainer, copy, computed_on(run, backend));
+    log_header(session->log, run, backend, world.size(), copy, messages);
 
     job.error_status = 1;
-    const i64 last_step = train(trainer, loader, log, between, origin.step());
-    between.finish(last_step, exporter, line);
+    const std::optional<Error> failure = agreed_error_of([&] { train(run, trainer, *session); });
+    finish(*session, exports, line, failure);
   } catch (const std::exception& error) {
     // This cannot wait for main. Freeing the trainer's GPU memory would wait for collectives that can no longer finish.
     job.abort_if_alone(error);
@@ -90,7 +92,7 @@ int main(int argc, char** argv) {
     if (line.settings.plan) {
       print_plan(job.world, line);
     } else {
-      run(job, line);
+      run_job(job, line);
     }
     return job.succeed();
   } catch (const std::exception& error) {

@@ -51,7 +51,7 @@ while IFS=: read -r file line statement; do
   mutate "$file" "${line}s/$pattern//" ":$line" "${statement#"${statement%%[! ]*}"}"
 done < <(grep -rnE "$pattern" kernels/cuda src)
 
-copier=src/store/state_copy.cpp
+copier=src/checkpoint/state_copy.cpp
 mutate $copier 's/fsdp_\.device\.synchronize\(.*\);//' "" "a save's copy is read before the device has filled it"
 mutate $copier 's/Stream::compute/Stream::comm/' "" "it is taken without regard to the update"
 
@@ -61,7 +61,7 @@ mutate $calls 's/\[id::d_k\]/[id::d_V]/; s/\[id::d_v\]/[id::d_k]/; s/id::d_V/id:
 mutate $calls 's/<float>\(shape\.D\)/<float>(shape.H * shape.D)/' "" "the scale is that of the whole width"
 mutate $calls 's/float one = 1;/float one = 0;/' "" "delta's factor is 0"
 mutate $calls 's|head / \(shape\.H / shape\.K\)|head % shape.K|' "" "a query head reads the wrong key head"
-mutate $calls 's/\(sequence \* shape\.H \+ head\)/(sequence * shape.H)/' "" "every part reads the first head's log_sums"
+mutate $calls 's/\(sequence \* shape\.H \+ head\)/(sequence * shape.H)/' "" "every part reads the first head's logsumexp"
 mutate $calls 's/scratch\.library\.data/context.workspace.data/' "" "cuDNN's scratch lies on delta"
 mutate $graphs 's/\{row, col\}/{col, row}/' "" "the mask hides the past"
 mutate $sums 's/place_in_group > 0/op.head > 0/' "" "a group's sum starts from the last group's"

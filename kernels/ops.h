@@ -48,12 +48,13 @@ struct EmbeddingBackward {
 };
 
 constexpr float layernorm_epsilon = 1e-5F;
+enum class NormKind { layer_norm, rms_norm };
 
 // The residual addition and the norm that follows it, in one pass over each row:
 //   x = in + branch, which is stored in `sum`. Without a branch, x = in.
 //   out = (x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias
-// RMSNorm is the same formula with the mean taken as 0.
-struct LayerNorm {
+// That is LayerNorm. RMSNorm is the same formula with the mean taken as 0.
+struct Norm {
   Tensor out;          // (M, C)
   Tensor stats;        // (M, 2) fp32: each row's mean and 1 / sqrt(variance + epsilon), kept for backward
   Tensor sum = {};     // (M, C)
@@ -61,7 +62,7 @@ struct LayerNorm {
   Tensor branch = {};  // (M, C)
   Tensor weight;       // (C)
   Tensor bias = {};    // (C)
-  bool rms = false;
+  NormKind kind = NormKind::layer_norm;
   float epsilon = layernorm_epsilon;
 };
 
@@ -71,14 +72,14 @@ struct LayerNorm {
 // A projection that adds into the residual stream has the stream's gradient as its d_out, and the column sums of that
 // are the gradient of its bias. This pass reads and writes the stream's gradient anyway, so it can take those sums for
 // the projections on both sides of the norm. Like GeluBackward, it sums the values as they are stored, after rounding.
-struct LayerNormBackward {
+struct NormBackward {
   Tensor d_x, d_weight;
   Tensor d_bias = {};
   Tensor d_out, x, stats, weight;
   Tensor d_later_bias = {};    // (C): gets the column sums of d_x as it comes in
   Tensor d_earlier_bias = {};  // (C): gets the column sums of d_x as it leaves
   bool overwrite = false;      // d_x is taken as 0 and never read. Nothing flows past the model's last norm.
-  bool rms = false;
+  NormKind kind = NormKind::layer_norm;
 };
 
 // out = in * transpose(weight) + bias
@@ -150,8 +151,8 @@ struct AttentionShape {
 // With weights (Qwen3), each query and key head first goes through RMSNorm. Backward then needs `in` as it was, so
 // `out` is other memory, and the value heads are copied to it.
 struct Rotary {
-  Tensor out, in;  // (M, qkv_width)
-  Tensor turns;    // (T or more, D) fp32: row t holds the D / 2 cosines, then the D / 2 sines. D is even.
+  Tensor out, in;     // (M, qkv_width)
+  Tensor rope_table;  // (T or more, D) fp32: row t holds the D / 2 cosines, then the D / 2 sines. D is even.
   AttentionShape shape;
   Tensor q_weight = {}, k_weight = {};  // (D): both or neither
   float epsilon = 0;
@@ -162,7 +163,7 @@ struct RotaryBackward {
   Tensor gradient;  // (M, qkv_width): d_out before, d_in after
   Tensor d_q_weight = {}, d_k_weight = {};
   Tensor in = {};  // Read only with weights.
-  Tensor turns;
+  Tensor rope_table;
   AttentionShape shape;
   Tensor q_weight = {}, k_weight = {};
   float epsilon = 0;
@@ -170,19 +171,19 @@ struct RotaryBackward {
 };
 
 // Causal attention: for each head, out = softmax(mask(q * transpose(k) / sqrt(D))) * v.
-// The (T, T) probabilities are never stored. Backward computes them again from the scores and `log_sums`.
+// The (T, T) probabilities are never stored. Backward computes them again from the scores and `logsumexp`.
 // A query at position p sees its own key and the p before it.
 struct Attention {
-  Tensor out;       // (M, H D)
-  Tensor log_sums;  // (B * H, T) fp32: the log of each softmax's denominator
-  Tensor qkv;       // (M, qkv_width)
+  Tensor out;        // (M, H D)
+  Tensor logsumexp;  // (B * H, T) fp32: the log of each softmax's denominator
+  Tensor qkv;        // (M, qkv_width)
   AttentionShape shape;
   Tensor positions = {};
 };
 
 struct AttentionBackward {
   Tensor d_qkv;
-  Tensor d_out, out, log_sums, qkv;
+  Tensor d_out, out, logsumexp, qkv;
   AttentionShape shape;
   Tensor positions = {};
 };
@@ -202,8 +203,8 @@ struct CrossEntropy {
 //
 // These work on flat runs of n parameters, where n is a whole number of chunks.
 
-// The random numbers for rounding a run of a unit's elements to bf16. Element i of the run is element first + i of the
-// unit, and draws the number of that position, so its rounding does not depend on which rank holds it.
+// The random numbers for stochastic rounding of a run of a unit's elements to bf16. Element i of the run is element
+// first + i of the unit, and draws the number of that position, so its rounding does not depend on which rank holds it.
 struct Noise {
   Random random;
   i64 first = 0;
@@ -290,9 +291,9 @@ struct AdamW {
 };
 
 // Any one operation. A backend visits this variant, so it does not compile until it implements them all.
-using Op = std::variant<Embedding, EmbeddingBackward, LayerNorm, LayerNormBackward, Linear, LinearBackward, Multiply,
-                        Gelu, GeluBackward, Swiglu, SwigluBackward, Rotary, RotaryBackward, Attention,
-                        AttentionBackward, CrossEntropy, AddGradients, SumSquares, ClipScale, AdamW>;
+using Op = std::variant<Embedding, EmbeddingBackward, Norm, NormBackward, Linear, LinearBackward, Multiply, Gelu,
+                        GeluBackward, Swiglu, SwigluBackward, Rotary, RotaryBackward, Attention, AttentionBackward,
+                        CrossEntropy, AddGradients, SumSquares, ClipScale, AdamW>;
 
 // For traces and benchmarks.
 inline const char* name_of(const Op& op) {

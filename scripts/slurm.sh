@@ -6,7 +6,7 @@
 #
 # Submit it from the folder that holds train_gpt, or set TRAIN_GPT. --out must be on a shared file system.
 # Without --ntasks or --ntasks-per-node, there is a rank for each GPU of the allocation, or else for each of its tasks.
-# SIGTERM, as from scancel, also saves and stops, but does not requeue. docs/checkpoints.md has more on that.
+# SIGTERM, as from scancel, also saves and stops, but does not requeue. docs/faults.md has more on that.
 # The signal has to leave time for one step and one save: for a large model, pass sbatch an earlier --signal.
 # NCCL needs each rank to see all of its host's GPUs. So use --gpus-per-node, never --gpus-per-task; and if you
 # start train_gpt with srun instead of this script, give srun --gpu-bind=none.

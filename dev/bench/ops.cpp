@@ -24,8 +24,8 @@ double score_flops(const AttentionShape& s) { return static_cast<double>(s.B * s
 
 Cost cost(const Embedding& o) { return {0, bytes_of({o.out, o.out})}; }
 Cost cost(const EmbeddingBackward& o) { return {0, bytes_of({o.d_out})}; }
-Cost cost(const LayerNorm& o) { return {0, bytes_of({o.out, o.sum, o.in, o.branch})}; }
-Cost cost(const LayerNormBackward& o) { return {0, bytes_of({o.d_x, o.overwrite ? Tensor{} : o.d_x, o.d_out, o.x})}; }
+Cost cost(const Norm& o) { return {0, bytes_of({o.out, o.sum, o.in, o.branch})}; }
+Cost cost(const NormBackward& o) { return {0, bytes_of({o.d_x, o.overwrite ? Tensor{} : o.d_x, o.d_out, o.x})}; }
 Cost cost(const Linear& o) { return {2.0 * o.out.size() * o.in.cols, bytes_of({o.out, o.gelu, o.in, o.weight})}; }
 Cost cost(const LinearBackward& o) {
   return {(o.d_weight ? 4.0 : 2.0) * o.d_out.size() * o.in.cols,

@@ -2,16 +2,9 @@
 #pragma once
 
 #include "src/comm/job.h"
-#include "src/start/defaults.h"
+#include "src/setup/run.h"
 #include "src/train/backend.h"
 #include "src/train/trainer.h"
-
-inline Data checked_data(Group& world, const Origin& origin, Settings& settings, Notices& notices) {
-  Data data(world, origin, settings, notices);
-  complete_settings(world, origin, data, settings, notices);
-  data.check(world, origin, settings, notices);
-  return data;
-}
 
 // The kernels are settled before the trainer takes its memory.
 inline Backend& settled(Backend& backend, const Settings& settings) {
@@ -21,24 +14,17 @@ inline Backend& settled(Backend& backend, const Settings& settings) {
 
 struct PreparedRun {
   PreparedRun(Group& world, const CommandLine& line)
-      : settings(line.settings),
-        origin(world, line, settings, notices),
-        placement(place_ranks(world, settings.device)),
-        data(checked_data(world, origin, settings, notices)),
-        backend(world, settings, placement),
-        trainer(settled(backend, settings).device(), backend.comm(), settings),
-        loader(data.train, settings.data, settings.model.vocab, settings.seed) {
-    origin.load(trainer.fsdp, placement.threads);
+      : run(resolve(world, line, "")),
+        backend(world, settings, run.placement),
+        trainer(settled(backend, settings).device(), backend.comm(), settings) {
+    load_weights(trainer.fsdp, run);
   }
 
-  Settings settings;
-  Notices notices;
-  const Origin origin;
-  const Placement placement;
-  const Data data;
+  const Run run;
+  const Settings& settings = run.settings;
+  const Loader loader = run.training_order();
   Backend backend;
   Trainer trainer;
-  const Loader loader;
 };
 
 // The whole of such a program's main.

@@ -22,7 +22,8 @@ inline void jump(Context& saved, Context to) { keep_previous(boost::context::det
 // `body` must never return.
 template <void (*body)()>
 Context make_fiber() {
-  constexpr size_t stack_bytes = 256 << 10;  // Room for a sanitizer's report. Only touched pages cost memory.
+  constexpr size_t stack_bytes =
+      256 << 10;  // ActivationAllocator for a sanitizer's report. Only touched pages cost memory.
   void* stack = mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (stack == MAP_FAILED || mprotect(stack, getpagesize(), PROT_NONE) != 0) die("the host has no room for a fiber");
   // Stacks that began at the same offset in a page would all compete for the same few cache sets.

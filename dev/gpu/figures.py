@@ -1,6 +1,6 @@
 """Reads runs' metrics and plans for dev/gpu/parts.sh. It needs only the standard library.
 
-Usage: gpu_figures.py QUESTION ARGUMENT...    Each question is a function below, and a RUN is a run's folder.
+Usage: figures.py QUESTION ARGUMENT...    Each question is a function below, and a RUN is a run's folder.
 The answer is printed. The exit status is 1 if it is "no", or if the metrics lack what it takes.
 """
 

@@ -31,7 +31,7 @@ if [[ $device == cuda ]]; then
   long_sizes=("-e llama:tiny -t 32768 -b 1 --context 32768 --layers 2 --heads 32 --kv-heads 8 --width 4096")
   longest=65536 packed_length=2048
 else
-  gpt2_sizes=("-e tiny -t 128 -b 2") llama_sizes=("-e llama:tiny -t 32 -b 2")
+  gpt2_sizes=("-e tiny -t 128 -b 2") llama_sizes=("-e llama:tiny -t 32 -b 2 --vocab 256")
   lora_sizes=("-e llama:tiny -t 32 -b 2 --lora-rank 16")
   timed_steps=4 peer_cases=(tiny --eager)
   model=(--layers 3 -t 32 -b 1) rank_counts=(1 2 4)
@@ -204,7 +204,7 @@ llama_same_bits() {
   same_hash "$1-0" "$1-3" && same_hash "$1-0" "$1-3-on-2"
 }
 
-# The CPU's losses show that the conversations of a row do not see each other.
+# A few steps' losses would hardly show a missing mask between conversations. The operations' and the engine's tests do.
 packed_values() {
   local small=(-e llama:tiny --vocab 256 --context 256 -t 256 -b 2 -d 1024)
   use_packed_rows 256
@@ -234,10 +234,10 @@ operations() {
 }
 # Case 1 is bf16, which takes cuDNN's form for long sequences.
 long_values() {
-  LONG_SEQ_LEN=$longest gtest "$device/*LongSequenceValues/1" "$tests/ops_test" && echo "attention agrees with float64 at T $longest"
+  LONG_SEQ_LEN=$longest gtest "$device/*LongAttentionValues/1" "$tests/ops_test" && echo "attention agrees with float64 at T $longest"
 }
 model_and_cudnn() { "${launcher[@]}" -np "$gpus" "$programs/test_gpt" --device "$device" | grep -v '^$' | awk '1; /^skipped/ { skipped = " cuDNN did not run." } END { print $0 skipped }'; }
-engine() { gtest 'Engine.*Bit*:Engine.Native*:Engine.Agrees*' "${launcher[@]}" -np $((gpus > 2 ? gpus : 2)) "$tests/engine_test"; }
+engine() { gtest 'Engine.*Bit*:Engine.Native*:Engine.Agrees*:*/Packing.*' "${launcher[@]}" -np $((gpus > 2 ? gpus : 2)) "$tests/engine_test"; }
 
 # NCCL refuses two ranks on one GPU unless it takes them to be on different hosts.
 nccl() {

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 cd "$(dirname "$0")/../.."
-layers=(src/run src/report src/start src/cli src/train src/store src/data src/model src/fsdp src/comm src/config src/base kernels)
+layers=(src/run src/export src/setup src/checkpoint src/log src/hf src/plan src/train src/data src/model src/fsdp src/comm src/config src/base kernels)
 
 status=0 above=dev include='^ *# *include *["<]'
 for layer in "${layers[@]}"; do

@@ -24,7 +24,7 @@ $(OP_TESTS): EXTRA = -O1
 # $(call variant,NAME,GROUPS): the objects of sources that are compiled again with other flags.
 variant = $(patsubst %,$(BUILD)/$(1)/%.o,$(2))
 define variant_rule
-$(BUILD)/$(1)/%.o: $$$$(call files_of,$$$$*) $(BUILD)/config.mk
+$(BUILD)/$(1)/%.o: $$$$(call needs_of,$$$$*) $(BUILD)/config.mk
 	$$(call step,$(1)) $$(COMPILE) $(2)
 endef
 
@@ -148,13 +148,14 @@ $(BUILD)/venv/torch/installed: pyproject.toml
 
 WITH_PYTHON = LAUNCH='$(LAUNCH)' TRAIN_GPT='$(abspath $(BIN)/train_gpt)' $(PYTHON)
 # A test keeps about one core busy, so there is a worker for each. PyTorch's threads would only wait for each other.
-test-torch: $(BIN)/train_gpt $(PYTHON_READY)
+test-torch: $(BIN)/train_gpt $(T)/faults.so $(PYTHON_READY)
+	@$(PYTHON) -m compileall -q python dev/twin dev/bench
 	OMP_NUM_THREADS=1 $(WITH_PYTHON) -m pytest -n logical --maxprocesses 4 --dist worksteal -q -rfEs -m 'not slow' $(ARGS)
 
 # ---- libFuzzer on the readers of files: make fuzz ARGS=-max_total_time=600 ----
 
 FUZZ_FLAGS := -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
-$(BUILD)/fuzz/%.o: $$(call files_of,$$*) $(BUILD)/sample_text.inc
+$(BUILD)/fuzz/%.o: $$(call needs_of,$$*) $(BUILD)/sample_text.inc
 	$(call step,fuzz) clang++ $(FUZZ_FLAGS) -I. -I$(BUILD) $(LIB_FLAGS) $(MPI_FLAGS) -MMD -MP -c $(AS_ONE_FILE) -o $@
 FUZZED := src/storage src/housekeeping src/model src/fsdp
 $(T)/fuzz_readers: $(call variant,fuzz,dev/tests/fuzz $(FUZZED)) $(filter-out $(call objects,$(FUZZED)),$(CPU_ONLY))

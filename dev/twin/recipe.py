@@ -110,10 +110,10 @@ class Recipe:
 
     def learning_rate(self, step: int) -> float:
         """llm.c's schedules. Steps count from 0."""
-        if self.schedule == "constant":
-            return self.lr
         if step < self.warmup:
             return self.lr * (step + 1) / self.warmup
+        if self.schedule == "constant":
+            return self.lr
         if self.schedule == "wsd":
             decay_start = self.steps * 4 // 5
             left = 1 - math.sqrt(max(0, step - decay_start) / (self.steps - decay_start))
@@ -159,4 +159,6 @@ def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
 
 def recipe_from(arguments: argparse.Namespace) -> Recipe:
     given = {field.name: value for field in fields(Recipe) if (value := getattr(arguments, field.name)) is not None}
+    if given.get("schedule") == "constant":
+        given.setdefault("warmup", 0)
     return named_recipe(given.pop("model", "tiny"), **given)

@@ -36,7 +36,7 @@ std::vector<Span> spans_of(const AttentionShape& s, const Tensor& positions) {
 
 // Where query head h of a span finds its q, k and v in qkv, and its result in out. Each is a (length, D) matrix.
 struct Head {
-  i64 q, k, v, out, log_sums;
+  i64 q, k, v, out, logsumexp;
 
   Head(const AttentionShape& s, const Span& span, i64 h) {
     const i64 row = span.first_row;
@@ -44,7 +44,7 @@ struct Head {
     k = row * s.qkv_width() + (s.H + h / (s.H / s.K)) * s.D;
     v = k + s.K * s.D;
     out = (row * s.H + h) * s.D;
-    log_sums = (row / s.T * s.H + h) * s.T + row % s.T;
+    logsumexp = (row / s.T * s.H + h) * s.T + row % s.T;
   }
 };
 
@@ -94,12 +94,12 @@ void forward_head(const Attention& op, const Span& span, i64 head) {
 #pragma omp simd
       for (i64 d = 0; d < D; ++d) result[d] = narrow<Value>(out[i * D + d] * inverse);
       const auto log_sum = static_cast<float>(largest[i] * scale + portable::log(sums[i]));
-      op.log_sums.as<float>()[at.log_sums + first + i] = log_sum;
+      op.logsumexp.as<float>()[at.logsumexp + first + i] = log_sum;
     }
   }
 }
 
-// Backward takes the same tiles, and rebuilds each one's probabilities p (keys, queries) from the saved log_sums:
+// Backward takes the same tiles, and rebuilds each one's probabilities p (keys, queries) from the saved logsumexp:
 //
 //   d_p = v * transpose(d_out)
 //   d_scores = p (d_p - delta) / sqrt(D)      the softmax's derivative, element by element
@@ -131,8 +131,8 @@ void backward_group(const AttentionBackward& op, const Span& span, i64 group) {
       const Value *q = qkv + at.q + first * W, *d_out = op.d_out.as<Value>() + at.out + first * C;
       const Value* out = op.out.as<Value>() + at.out + first * C;
 
-      float log_sums[tile] = {}, deltas[tile] = {};
-      std::copy_n(op.log_sums.as<float>() + at.log_sums + first, queries, log_sums);
+      float logsumexp[tile] = {}, deltas[tile] = {};
+      std::copy_n(op.logsumexp.as<float>() + at.logsumexp + first, queries, logsumexp);
       for (i64 i = 0; i < queries; ++i)
         deltas[i] = sum_of(D, [&](i64 d) { return widen(d_out[i * C + d]) * widen(out[i * C + d]); });
 
@@ -142,7 +142,7 @@ void backward_group(const AttentionBackward& op, const Span& span, i64 group) {
       for (i64 row = 0; row < keys * tile; row += tile) {
 #pragma omp simd
         for (i64 i = 0; i < tile; ++i) {
-          p[row + i] = exp_nonpositive(p[row + i] * scale - log_sums[i]);
+          p[row + i] = exp_nonpositive(p[row + i] * scale - logsumexp[i]);
           d_s[row + i] = p[row + i] * (d_s[row + i] - deltas[i]) * scale;
         }
       }

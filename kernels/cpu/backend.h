@@ -17,8 +17,8 @@ float* scratch(i64 count, Use use = Use::task);
 
 void run(Team& team, const Embedding& op);
 void run(Team& team, const EmbeddingBackward& op);
-void run(Team& team, const LayerNorm& op);
-void run(Team& team, const LayerNormBackward& op);
+void run(Team& team, const Norm& op);
+void run(Team& team, const NormBackward& op);
 void run(Team& team, const Linear& op);
 void run(Team& team, const LinearBackward& op);
 void run(Team& team, const Multiply& op);

@@ -6,7 +6,7 @@
 
 namespace cpu {
 
-void run(Team& team, const LayerNorm& op) {
+void run(Team& team, const Norm& op) {
   each_row(team, op.out, [&]<class T>(T* out, i64 row) {
     const i64 C = op.out.cols;
     const T* x = op.in.row<T>(row);
@@ -18,7 +18,7 @@ void run(Team& team, const LayerNorm& op) {
       x = sum;
     }
 
-    const float mean = op.rms ? 0 : sum_of(C, [&](i64 c) { return widen(x[c]); }) / C;
+    const float mean = op.kind == NormKind::rms_norm ? 0 : sum_of(C, [&](i64 c) { return widen(x[c]); }) / C;
     const float variance = sum_of(C, [&](i64 c) { return (widen(x[c]) - mean) * (widen(x[c]) - mean); }) / C;
     const float scale = 1 / std::sqrt(variance + op.epsilon);
     op.stats.row<float>(row)[0] = mean;
@@ -36,7 +36,7 @@ void run(Team& team, const LayerNorm& op) {
 //   d_x += scale * (g - mean(g) - n * mean(g * n))
 // The second term is there because every x moves the mean, so RMSNorm lacks it. The third is there because every x
 // moves the scale. `sums` is (4, C), for the four gradients that are sums over the rows.
-void run(Team& team, const LayerNormBackward& op) {
+void run(Team& team, const NormBackward& op) {
   const i64 C = op.x.cols;
   const auto summed = {op.d_weight, op.d_bias, op.d_later_bias, op.d_earlier_bias};
   sum_over_rows(team, op.d_x, C, summed, [&]<class T>(T* d_x, i64 row, float* sums) {
@@ -45,7 +45,7 @@ void run(Team& team, const LayerNormBackward& op) {
 
     const auto n = [=](i64 c) { return (widen(x[c]) - mean) * scale; };
     const auto g = [=](i64 c) { return widen(d_out[c]) * widen(weight[c]); };
-    const float mean_g = op.rms ? 0 : sum_of(C, g) / C;
+    const float mean_g = op.kind == NormKind::rms_norm ? 0 : sum_of(C, g) / C;
     const float mean_gn = sum_of(C, [&](i64 c) { return g(c) * n(c); }) / C;
 
     if (op.overwrite) std::fill_n(d_x, C, T{});

@@ -9,7 +9,7 @@
 //     O += exp(S) V           (64, 64), divided by the row sums of exp(S) at the end
 //
 // Each output has one owner, who sums in a fixed order, so no atomics are needed. That is why backward is two kernels:
-// one owns queries and gives dQ, the other owns keys and gives dK and dV. Both rebuild the softmax from log_sums.
+// one owns queries and gives dQ, the other owns keys and gives dK and dV. Both rebuild the softmax from logsumexp.
 //
 // In a packed sequence, the walk leaves out the tiles that hold only other conversations.
 #include <cfloat>
@@ -78,7 +78,7 @@ struct Place {
     return query - position_of(positions, sequence * shape.T + query, shape.T);
   }
 
-  // Where position t of query head h is in log_sums and in delta, which are (B, H, T).
+  // Where position t of query head h is in logsumexp and in delta, which are (B, H, T).
   __device__ i64 index(int h, int t) const { return (sequence * shape.H + h) * shape.T + t; }
 };
 
@@ -131,7 +131,8 @@ __device__ void add_dots(Patch& dots, Shared& shared, Matrix<Value> x, int x_row
 
 // sums += weights * the tile of y at (y_row, column).
 template <class Value>
-__device__ void add_mix(Patch& sums, Shared& shared, const Patch& weights, Matrix<Value> y, int y_row, int column) {
+__device__ void add_weighted_rows(Patch& sums, Shared& shared, const Patch& weights, Matrix<Value> y, int y_row,
+                                  int column) {
   for (int i = 0; i < patch_side; ++i) {
     for (int j = 0; j < patch_side; ++j) shared.left[patch_row(i)][patch_col(j)] = weights[i][j];
   }
@@ -147,7 +148,7 @@ __global__ void __launch_bounds__(block_size, 2) forward_kernel(Attention op) {
   const Place<Value> place(op.shape, op.shape.H);
   const int h = place.head;
   const Matrix<Value> q = place.of(op.qkv, h), k = place.keys(op.qkv, h), v = place.values(op.qkv, h);
-  Patch mixed = {};
+  Patch attended = {};
   float largest[patch_side], sum[patch_side] = {};
   // A query may see nothing of the first tiles. With a maximum of -infinity, subtracting that would give NaN.
   for (float& value : largest) value = -FLT_MAX;
@@ -170,21 +171,21 @@ __global__ void __launch_bounds__(block_size, 2) forward_kernel(Attention op) {
       for (int j = 0; j < patch_side; ++j) {
         p[i][j] = expf(p[i][j] - raised);
         sum[i] += p[i][j];
-        mixed[i][j] *= shrink;
+        attended[i][j] *= shrink;
       }
     }
-    add_mix(mixed, shared, p, v, keys, place.column);
+    add_weighted_rows(attended, shared, p, v, keys, place.column);
   }
 
   for (int i = 0; i < patch_side; ++i) {
     const float total = warp_sum<span>(sum[i]);
-    for (int j = 0; j < patch_side; ++j) mixed[i][j] /= total;
+    for (int j = 0; j < patch_side; ++j) attended[i][j] /= total;
     const int t = place.first + patch_row(i);
     // Every thread that shares row t has the same total, so only the owner of column 0 stores it.
     if (t >= q.T || place.column + patch_col(0) > 0) continue;
-    at<float>(op.log_sums, 0, place.index(h, t)) = largest[i] + logf(total);
+    at<float>(op.logsumexp, 0, place.index(h, t)) = largest[i] + logf(total);
   }
-  store_patch(place.of(op.out, h), place, mixed);
+  store_patch(place.of(op.out, h), place, attended);
 }
 
 // delta = rowsum(dO O), which the softmax's gradient needs. Each row of the block's square takes a position at a time.
@@ -230,12 +231,12 @@ __global__ void __launch_bounds__(block_size) backward_kernel(AttentionBackward 
           const int query = owns_keys ? theirs : mine, key = owns_keys ? mine : theirs;
           const bool visible = place.first_key(op.positions, query) <= key && key <= query && query < q.T;
           const i64 index = place.index(h, query);
-          p[i][j] = visible ? expf(p[i][j] * place.scale - at<float>(op.log_sums, 0, index)) : 0;
+          p[i][j] = visible ? expf(p[i][j] * place.scale - at<float>(op.logsumexp, 0, index)) : 0;
           d_s[i][j] = visible ? p[i][j] * (d_s[i][j] - at<float>(delta, 0, index)) * place.scale : 0;
         }
       }
-      add_mix(d_own, shared, d_s, owns_keys ? q : k, other, place.column);
-      if (owns_keys) add_mix(d_v, shared, p, d_o, other, place.column);
+      add_weighted_rows(d_own, shared, d_s, owns_keys ? q : k, other, place.column);
+      if (owns_keys) add_weighted_rows(d_v, shared, p, d_o, other, place.column);
     }
   }
   store_patch(owns_keys ? place.keys(op.d_qkv, first_head) : place.of(op.d_qkv, first_head), place, d_own);

@@ -100,7 +100,7 @@ struct AttentionScratch {
     const AttentionShape& s = form.part;
     mask = take(s.packed, Type::bf16, form.whole.B * s.T, s.T);
     delta = take(true, Type::f32, s.B * s.H, s.T);
-    log_sums = take(form.is_split(), Type::f32, s.B * s.H, s.T);
+    logsumexp = take(form.is_split(), Type::f32, s.B * s.H, s.T);
     d_q_sums = take(form.engine == BackwardEngine::ordered, Type::f32, s.B * s.H * s.T, s.D);
     d_kv = take(form.we_sum_keys(), Type::bf16, s.T, 2 * s.D);
     d_kv_sums = take(form.we_sum_keys(), Type::f32, s.T, 2 * s.D);
@@ -109,7 +109,7 @@ struct AttentionScratch {
 
   Tensor mask;       // For packed sequences: what is added to the scores, to hide the other conversations.
   Tensor delta;      // rowsum(dO O)
-  Tensor log_sums;   // A copy of the part's own.
+  Tensor logsumexp;  // A copy of the part's own.
   Tensor d_q_sums;   // Where the ordered engine adds up dQ.
   Tensor d_kv;       // One query head's dK and dV, side by side.
   Tensor d_kv_sums;  // Their sums over the group's heads so far.

@@ -50,8 +50,8 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, co
 
 void run(const Context& context, const Embedding& op);
 void run(const Context& context, const EmbeddingBackward& op);
-void run(const Context& context, const LayerNorm& op);
-void run(const Context& context, LayerNormBackward op);
+void run(const Context& context, const Norm& op);
+void run(const Context& context, NormBackward op);
 void run(const Context& context, const Linear& op);
 void run(const Context& context, const LinearBackward& op);
 void run(const Context& context, const Multiply& op);

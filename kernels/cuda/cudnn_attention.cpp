@@ -26,7 +26,7 @@ struct Start {
   void* queries(const Tensor& tensor) const { return in(tensor, head); }
   void* keys(const Tensor& qkv) const { return in(qkv, shape.H + key_head()); }
   void* values(const Tensor& qkv) const { return in(qkv, shape.H + shape.K + key_head()); }
-  void* log_sums(const Tensor& all) const { return all.slice((sequence * shape.H + head) * shape.T, 0).data; }
+  void* logsumexp(const Tensor& all) const { return all.slice((sequence * shape.H + head) * shape.T, 0).data; }
 };
 
 // The arguments that both passes have.
@@ -35,21 +35,21 @@ Bindings bind_forward(const Attention& op, const Start& start, Scalars& scalars)
           {id::k, start.keys(op.qkv)},
           {id::v, start.values(op.qkv)},
           {id::out, start.queries(op.out)},
-          {id::log_sums, start.log_sums(op.log_sums)},
+          {id::logsumexp, start.logsumexp(op.logsumexp)},
           {id::scale, &scalars.scale},
           {id::minus_infinity, &scalars.minus_infinity}};
 }
 
 Bindings bind_backward(const AttentionBackward& op, const Start& start, Scalars& scalars,
                        const AttentionScratch& scratch) {
-  Bindings bindings = bind_forward({op.out, op.log_sums, op.qkv, op.shape}, start, scalars);
+  Bindings bindings = bind_forward({op.out, op.logsumexp, op.qkv, op.shape}, start, scalars);
   bindings[id::d_out] = start.queries(op.d_out);
   bindings[id::d_q] = start.queries(op.d_qkv);
   bindings[id::d_k] = scratch.d_kv ? scratch.d_kv.data : start.keys(op.d_qkv);
   bindings[id::d_v] = scratch.d_kv ? scratch.d_kv.slice(op.shape.D, 0).data : start.values(op.d_qkv);
   bindings[id::delta] = scratch.delta.data;
   bindings[id::one] = &scalars.one;
-  if (scratch.log_sums) bindings[id::log_sums] = scratch.log_sums.data;
+  if (scratch.logsumexp) bindings[id::logsumexp] = scratch.logsumexp.data;
   if (scratch.mask) bindings[id::mask] = start.in(scratch.mask, 0);
   if (scratch.d_q_sums) bindings[id::d_q_sums] = scratch.d_q_sums.data;
   return bindings;
@@ -112,9 +112,9 @@ void CudnnAttention::run(const Context& context, const AttentionBackward& op) {
   for (i64 sequence = 0; sequence < shape.B; sequence += form.part.B) {
     for (i64 head = 0; head < shape.H; head += form.part.H) {
       const Start start{shape, sequence, head};
-      // cuDNN wants each tensor to begin at a multiple of 16 bytes. At an odd length, a part's log_sums do not.
+      // cuDNN wants each tensor to begin at a multiple of 16 bytes. At an odd length, a part's logsumexp do not.
       if (form.is_split()) {
-        CHECK(cudaMemcpyAsync(scratch.log_sums.data, start.log_sums(op.log_sums), scratch.log_sums.bytes(),
+        CHECK(cudaMemcpyAsync(scratch.logsumexp.data, start.logsumexp(op.logsumexp), scratch.logsumexp.bytes(),
                               cudaMemcpyDeviceToDevice, context.stream));
       }
       plans(shape).backward.execute(handle_.get(), bind_backward(op, start, scalars, scratch), scratch.library.data);

@@ -1,8 +1,8 @@
 // Causal attention spelled out in cuDNN's small operations. cuDNN recognises exactly these two patterns and replaces
 // each with fused kernels, so a tidier but different spelling would find no engine.
 //
-//   forward    S = mask(Q K' scale)    P = softmax(S)    O = P V    log_sums = log(rowsum(exp(S)))
-//   backward   P = exp(S - log_sums)   delta = rowsum(dO O)         dS = P (dO V' - delta) scale
+//   forward    S = mask(Q K' scale)    P = softmax(S)    O = P V    logsumexp = log(rowsum(exp(S)))
+//   backward   P = exp(S - logsumexp)   delta = rowsum(dO O)         dS = P (dO V' - delta) scale
 //              dV = P' dO              dK = dS' Q                   dQ = dS K
 #include "kernels/cuda/cudnn_plans.h"
 
@@ -71,7 +71,7 @@ Graph forward_graph(const AttentionShape& shape) {
   const Node largest = g.reduce_rows(CUDNN_REDUCE_TENSOR_MAX, scores);
   const Node odds = g.pointwise(CUDNN_POINTWISE_EXP, {g.pointwise(CUDNN_POINTWISE_SUB, {scores, largest})});
   const Node sum = g.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, odds);
-  g.pointwise(g.row_values(id::log_sums), CUDNN_POINTWISE_ADD, {largest, g.pointwise(CUDNN_POINTWISE_LOG, {sum})});
+  g.pointwise(g.row_values(id::logsumexp), CUDNN_POINTWISE_ADD, {largest, g.pointwise(CUDNN_POINTWISE_LOG, {sum})});
   const Node p = g.pointwise(g.temporary(g.square, bfloat), CUDNN_POINTWISE_DIV, {odds, sum});
 
   g.matmul(g.values(id::out, g.outputs), p, g.values(id::v, g.keys));
@@ -93,7 +93,7 @@ Graph backward_graph(const BackwardForm& form) {
 
   // P and dV.
   const Node scores = g.scores(q, k_t, scale);
-  const Node shifted = g.pointwise(CUDNN_POINTWISE_SUB, {scores, g.row_values(id::log_sums)});
+  const Node shifted = g.pointwise(CUDNN_POINTWISE_SUB, {scores, g.row_values(id::logsumexp)});
   const Node p = g.pointwise(CUDNN_POINTWISE_EXP, {g.causal_mask(shifted)});
   g.key_gradient(g.values(id::d_v, d_keys), g.transpose(p), d_out);
 

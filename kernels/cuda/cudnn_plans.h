@@ -7,7 +7,7 @@ namespace gpu {
 
 // The ids of the graphs' arguments.
 namespace id {
-enum : i64 { q = 1, k, v, out, log_sums, d_q, d_k, d_v, d_out, delta, scale, minus_infinity, one, d_q_sums, mask };
+enum : i64 { q = 1, k, v, out, logsumexp, d_q, d_k, d_v, d_out, delta, scale, minus_infinity, one, d_q_sums, mask };
 }
 
 // The passes are planned together, so that cuDNN runs either both or neither.

@@ -33,7 +33,7 @@ __device__ Pack<N> normalise(Pack<N> x, float mean, float scale) {
 // A block has one row, and goes along it three times. Only the first time reaches memory: after that the row is in
 // cache. Up to a width of 4096, each of these loops runs once.
 template <class T, int N>
-__global__ void __launch_bounds__(max_threads, 3) layernorm_kernel(LayerNorm op) {
+__global__ void __launch_bounds__(max_threads, 3) layernorm_kernel(Norm op) {
   __shared__ Pack<1> by_warp[2][max_threads / warp_size];
   const int row = blockIdx.x, C = op.in.cols, first = threadIdx.x * N, step = blockDim.x * N;
 
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(max_threads, 3) layernorm_kernel(LayerNorm op)
     if (op.branch.data) x = store<T>(op.sum, row, c, x);
     for (int i = 0; i < N; ++i) total += x[i];
   }
-  const float mean = op.rms ? 0 : block_sum<1>({total}, by_warp[0])[0] / C;
+  const float mean = op.kind == NormKind::rms_norm ? 0 : block_sum<1>({total}, by_warp[0])[0] / C;
 
   // The variance. A thread reads back only what it wrote itself, so it need not wait for the others.
   const Tensor xs = op.branch.data ? op.sum : op.in;
@@ -81,7 +81,7 @@ __device__ Pack<2> row_terms(const Pack<N>& d_out, const Pack<N>& weight, const 
 // A block has a group of rows, and a thread has one pack of columns (see column_sums.cuh). The four gradients of
 // parameters in `op` have been replaced by the matrices for the groups' sums.
 template <class T, int N>
-__global__ void __launch_bounds__(max_threads, 1) layernorm_backward_kernel(LayerNormBackward op) {
+__global__ void __launch_bounds__(max_threads, 1) layernorm_backward_kernel(NormBackward op) {
   __shared__ Pack<2> by_warp[2][max_threads / warp_size];
   const int C = op.x.cols, c = my_column<N>();
   const auto my_pack = [&](const Tensor& matrix, int row) {
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(max_threads, 1) layernorm_backward_kernel(Laye
                            normalise<N>(load<T, N>(op.x, row, other), in.mean, in.scale));
     }
     sums = block_sum(sums, by_warp[turn ^= 1]);
-    const float mean_g = op.rms ? 0 : sums[0] * (1.F / C), mean_gn = sums[1] * (1.F / C);
+    const float mean_g = op.kind == NormKind::rms_norm ? 0 : sums[0] * (1.F / C), mean_gn = sums[1] * (1.F / C);
 
     // d_x, and this row's share of the column sums.
     Pack<N> d_x = in.d_x;
@@ -135,14 +135,14 @@ __global__ void __launch_bounds__(max_threads, 1) layernorm_backward_kernel(Laye
 
 }  // namespace
 
-void run(const Context& context, const LayerNorm& op) {
+void run(const Context& context, const Norm& op) {
   with_packs(op.in, op.in.cols, [&]<class T, int N>(Stored<T, N>) {
     launch(context, layernorm_kernel<T, N>, {.x = op.in.rows, .threads = thread_per_pack(1, op.in.cols / N).threads},
            op);
   });
 }
 
-void run(const Context& context, LayerNormBackward op) {
+void run(const Context& context, NormBackward op) {
   with_packs(op.x, op.x.cols, [&]<class T, int N>(Stored<T, N>) {
     const Grid grid = in_groups(thread_per_pack(op.x.rows, op.x.cols / N));
     ColumnSums sums;

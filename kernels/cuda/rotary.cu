@@ -2,7 +2,7 @@
 //
 // Element i of a head and element i + D / 2 are a point, which is turned by an angle that depends on the position. So a
 // thread takes a pack from the first half of a head together with the matching pack from the second. The cosines and
-// sines in `turns`, and the norm's weights, are split into halves in the same way.
+// sines in `rope_table`, and the norm's weights, are split into halves in the same way.
 //
 // A turn is undone by the opposite turn, and that is also its backward pass.
 #include "kernels/cuda/column_sums.cuh"
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(max_threads) rotary_kernel(Rotary op, float di
   const int row = blockIdx.x, position = position_of(op.positions, row, op.shape.T);
   const bool is_value = seat.head >= op.shape.H + op.shape.K;
   Pack<2 * N> x = seat.read(op.in, row, seat.head);
-  const Pack<2 * N> angles = seat.template read<float>(op.turns, position, 0);
+  const Pack<2 * N> angles = seat.template read<float>(op.rope_table, position, 0);
 
   if (op.q_weight.data) {
     const Pack<2 * N> weight = seat.read(seat.head < op.shape.H ? op.q_weight : op.k_weight, 0, 0);
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(max_threads, 1) normed_rotary_backward_kernel(
 
   for (int row = blockIdx.x, parity = 0; row < op.gradient.rows; row += gridDim.x, parity ^= 1) {
     const Pack<2 * N> x = seat.read(op.in, row, seat.head);
-    const Pack<2 * N> angles = seat.template read<float>(op.turns, position_of(op.positions, row, op.shape.T), 0);
+    const Pack<2 * N> angles = seat.template read<float>(op.rope_table, position_of(op.positions, row, op.shape.T), 0);
     Pack<2 * N> d = turn(seat.read(op.gradient, row, seat.head), angles, -1);
 
     Pack<2> means = {};  // Of x^2, and of g x where g = d * weight.
@@ -127,9 +127,13 @@ void run(const Context& context, const Rotary& op) { turn_heads(context, op, 1);
 
 void run(const Context& context, RotaryBackward op) {
   if (!op.q_weight) {
-    return turn_heads(
-        context,
-        {.out = op.gradient, .in = op.gradient, .turns = op.turns, .shape = op.shape, .positions = op.positions}, -1);
+    return turn_heads(context,
+                      {.out = op.gradient,
+                       .in = op.gradient,
+                       .rope_table = op.rope_table,
+                       .shape = op.shape,
+                       .positions = op.positions},
+                      -1);
   }
   with_packs(op.in, op.shape.D / 2, [&]<class T, int N>(Stored<T, N>) {
     const Grid grid = in_groups(thread_per_seat(op.in.rows, op.shape.H + op.shape.K, op.shape.D / 2 / N));

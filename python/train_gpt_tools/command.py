@@ -1,13 +1,15 @@
 """What the Python commands have in common: how they speak, and how they fail."""
 
 import io
+import os
+import re
 import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from train_gpt_tools.verbs import COMMAND, VERBS
 
@@ -19,9 +21,37 @@ class BadInput(Exception):
     """Something that the user can put right. The message names it and says what to do."""
 
 
+# Control characters but tab and newline, those that turn the direction of writing, and bytes that were not UTF-8.
+_UNSAFE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
 def printable(text: str) -> str:
-    """Control characters in the user's data or file names must not reach the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """Users' data, file names and a model's output must not drive the terminal."""
+    return _UNSAFE.sub(lambda unsafe: ascii(unsafe[0])[1:-1], text)
+
+
+class _PrintableStream:
+    """Stands in for standard output, so that no verb can forget `printable`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(printable(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def shell_words(*words: object) -> str:
+    """For a command that the user is to paste. bash and zsh read the escapes inside $'...'."""
+
+    def spell(word: str) -> str:
+        if printable(word) == word:
+            return shlex.quote(word)
+        return "$'" + "".join(chr(b) if bytes([b]).isalnum() else f"\\{b:03o}" for b in os.fsencode(word)) + "'"
+
+    return " ".join(spell(str(word)) for word in words)
 
 
 def say(message: str) -> None:
@@ -44,7 +74,7 @@ def spelled(verb: str) -> str:
     if not CHECKOUT or sys.argv[0].startswith(COMMAND):
         return f"{COMMAND} {verb}"
     script = VERBS[verb].script
-    return script if Path.cwd() == CHECKOUT else shlex.quote(str(CHECKOUT / script))
+    return script if Path.cwd() == CHECKOUT else shell_words(CHECKOUT / script)
 
 
 def verb_command(verb: str) -> list[str]:
@@ -56,7 +86,7 @@ def verb_command(verb: str) -> list[str]:
 
 
 def pip_install(*words: str) -> str:
-    return shlex.join([sys.executable, "-m", "pip", "install", *words])
+    return shell_words(sys.executable, "-m", "pip", "install", *words)
 
 
 @contextmanager
@@ -73,6 +103,7 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a scheduler's stop also cleans up.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack some characters of a user's text.
+    sys.stdout = _PrintableStream(sys.stdout)
     try:
         sys.exit(main() or 0)
     except BadInput as error:

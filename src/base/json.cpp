@@ -34,6 +34,11 @@ Json try_json(std::string_view text) {
   return json.is_discarded() ? Json() : json;
 }
 
+Json try_json_file(const fs::path& file) {
+  const Json json = try_json(is_there(file) ? read_file(file, most_json_bytes) : "");
+  return json.is_object() ? json : Json::object();
+}
+
 i64 whole_number(const fs::path& file, const Json& value, i64 least, i64 most) {
   const bool fits = value.is_number_integer() && (!value.is_number_unsigned() || value.get<u64>() <= INT64_MAX);
   if (fits && value.get<i64>() >= least && value.get<i64>() <= most) return value.get<i64>();

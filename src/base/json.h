@@ -16,6 +16,9 @@ void use_json(const fs::path& file, std::string_view text, const std::function<v
 // For text that may be damaged without that being an error. It then returns null.
 Json try_json(std::string_view text);
 
+// The object that a file holds. It is empty if the file is missing, or holds anything else.
+Json try_json_file(const fs::path& file);
+
 // The library would convert a fraction, or a number out of range, without a word.
 i64 whole_number(const fs::path& file, const Json& value, i64 least, i64 most);
 

@@ -10,8 +10,8 @@
 #include "kernels/tensor.h"
 
 // What start-up has to tell the user. It is collected, and printed once under the run's header.
-// A notice that begins with "WARNING" goes to standard error.
-using Notices = std::vector<std::string>;
+// A message that begins with "WARNING" goes to standard error.
+using Messages = std::vector<std::string>;
 
 // Such as "1.50 GB", in powers of 1000.
 inline std::string in_bytes(double bytes) {

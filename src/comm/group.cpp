@@ -33,6 +33,16 @@ void Group::give_up(const char* collective) const {
                 "only slow."));
 }
 
+std::optional<Error> agreed_error_of(const std::function<void()>& work) {
+  try {
+    work();
+    return {};
+  } catch (const Error& error) {
+    if (!error.agreed) throw;
+    return error;
+  }
+}
+
 int mpi_count(i64 count) {
   if (count > INT_MAX) abort_job("a layer is too large for MPI's 32-bit counts. Use more ranks and --reduce ordered.");
   return static_cast<int>(count);

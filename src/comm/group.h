@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <vector>
@@ -33,6 +34,11 @@ class Group {
     MPI_Iallgather(&mine, sizeof mine, MPI_BYTE, all.data(), sizeof mine, MPI_BYTE, mpi, &request);
     finish("all-gather between hosts");
     return all;
+  }
+  template <class Integer>
+  Integer sum(Integer mine) {
+    const std::vector<Integer> all = collect(mine);
+    return std::accumulate(all.begin(), all.end(), Integer{0});
   }
   // Joins the ranks' equally long arrays on the leader. The others get nothing.
   std::vector<float> join_on_leader(std::span<const float> mine);
@@ -62,6 +68,9 @@ class Group {
  private:
   int rank_ = 0, size_ = 1;
 };
+
+// Runs collective work, and returns its error if all ranks have that. An error of this rank alone is thrown on.
+std::optional<Error> agreed_error_of(const std::function<void()>& work);
 
 // Ends all ranks, for a fault that the others cannot know of. Any thread may call it.
 [[noreturn]] void abort_job(const std::string& message);

@@ -1,8 +1,9 @@
 // What describes a run, as plain structs. Each part of the program receives only the struct that it needs.
-// src/cli/flags.cpp says what each field means. A field whose default depends on other things starts as `unset`,
+// src/setup/flags.cpp says what each field means. A field whose default depends on other things starts as `unset`,
 // and start-up fills it in.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 
@@ -45,7 +46,7 @@ constexpr FamilyFacts families[] = {
      .may_be_untied = true},
 };
 
-// How fast rotary positions turn. src/model/llama.cpp has the formulas.
+// The frequencies of rotary position embeddings (RoPE). src/model/llama.cpp has the formulas.
 struct RopeConfig {
   double theta = 1e4;
   std::string type = "default";  // Or "linear", which uses only the factor, or "llama3".
@@ -63,7 +64,7 @@ struct ModelConfig {
   RopeConfig rope = {};
   double norm_epsilon = 1e-5;
   i64 head_size = unset;  // If it is unset, the heads share out the width.
-  bool qkv_bias = false, mix_bias = false, mlp_bias = false, head_norms = false;
+  bool qkv_bias = false, out_bias = false, mlp_bias = false, head_norms = false;
   // The model's attention looks back only this far. Ours sees all, so sequences must be no longer.
   i64 window = INT64_MAX;
 
@@ -113,7 +114,8 @@ struct LoraConfig {
 constexpr i64 most_lora_rank = 4096, most_lora_alpha = 1'000'000;
 
 // A step trains on batch_tokens tokens, cut into G micro-batches of B = micro_batch sequences of T = seq_len tokens.
-// None of these depends on the number of ranks. The ranks only share the micro-batches out, in rounds.
+// None of these depends on the number of ranks. The ranks only share the micro-batches out. If there are more of
+// those than ranks, a step takes several rounds, which is gradient accumulation.
 struct DataConfig {
   std::string train, val;
   i64 seq_len = unset, micro_batch = 4, batch_tokens = unset;
@@ -123,7 +125,7 @@ struct DataConfig {
 
   i64 micro_batch_tokens() const { return micro_batch * seq_len; }
   i64 micro_batches() const { return batch_tokens / micro_batch_tokens(); }
-  i64 rounds(i64 ranks) const { return ceil_div(micro_batches(), ranks); }
+  i64 accumulation_rounds(i64 ranks) const { return ceil_div(micro_batches(), ranks); }
 };
 
 enum class Schedule { cosine, linear, constant, wsd };
@@ -137,7 +139,7 @@ struct OptimizerConfig {
 };
 
 enum class Reduce { ordered, native };
-enum class Recompute { none, block };
+enum class Recompute { none, block };  // Activation checkpointing.
 enum class Precision { fp32, bf16, bf16_lean, by_device };
 
 // The choices that trade memory for traffic, time or precision.
@@ -197,10 +199,15 @@ enum class ExportType { fp32, bf16 };
 struct OutputConfig {
   std::string folder, export_to, export_adapter_to, trace;
   ExportType export_type = ExportType::fp32;
+  bool export_best = false;
   i64 checkpoint_every = 100, keep = 2, keep_every = 0;
   i64 val_every = 50, val_batches = 8;
 
   bool exports() const { return !export_to.empty() || !export_adapter_to.empty(); }
   bool saves() const { return checkpoint_every > 0 || keep_every > 0; }
   bool is_milestone(i64 step) const { return keep_every > 0 && step % keep_every == 0; }
+  // A save is due at the multiples of each of these that is not 0. Any validated step may prove to be the best.
+  std::array<i64, 3> save_intervals() const {
+    return {checkpoint_every, keep_every, export_best && checkpoint_every > 0 ? val_every : 0};
+  }
 };

@@ -11,8 +11,8 @@ struct Bytes {
   i64 attention_scratch = 0;  // What cuDNN needs on a GPU, beyond the scratch of the other kernels.
 
   // The model's state, which lasts from step to step. This is the part that sharding divides.
-  i64 lasting() const { return weights + gradients + optimizer; }
-  i64 total() const { return lasting() + buffers + activations + attention_scratch; }
+  i64 state() const { return weights + gradients + optimizer; }
+  i64 total() const { return state() + buffers + activations + attention_scratch; }
 };
 
 struct Arena {

@@ -15,8 +15,8 @@
 // Steps count from 1.
 inline double learning_rate(const OptimizerConfig& config, i64 step) {
   const double peak = config.lr, lowest = peak * config.final_lr_fraction;
-  if (config.schedule == Schedule::constant) return peak;
   if (step <= config.warmup) return peak * step / config.warmup;
+  if (config.schedule == Schedule::constant) return peak;
 
   // Progress is 0 when the decay starts, and approaches 1 at the last step.
   const i64 start = config.schedule == Schedule::wsd ? config.steps * 4 / 5 : config.warmup;

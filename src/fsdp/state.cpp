@@ -50,11 +50,10 @@ u64 hash_piece(const Piece& piece, State state, std::span<const float> values) {
 }
 
 std::string hash_state(const Fsdp& fsdp, std::initializer_list<State> states) {
-  u64 mine = 0, sum = 0;
+  u64 mine = 0;
   for (const Piece& piece : fsdp.layout.pieces(fsdp.comm.rank())) {
     for (const State state : states)
       mine += hash_piece(piece, state, read_state(fsdp, state, piece.unit, piece.in_unit()));
   }
-  for (const u64 part : fsdp.comm.host().collect(mine)) sum += part;
-  return hex(sum);
+  return hex(fsdp.comm.host().sum(mine));
 }

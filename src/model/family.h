@@ -14,10 +14,10 @@
 #include "src/fsdp/arena.h"
 #include "src/fsdp/layout.h"
 
-// A family describes each parameter once, by calling a Tensors function with it, and keeps the tensor that it gets
+// A family describes each parameter once, by calling a TensorOf function with it, and keeps the tensor that it gets
 // back. One such function only collects the descriptions, to make the layout. Another returns each parameter's place
 // inside a unit's flat array, be that of weights or of gradients.
-using Tensors = std::function<Tensor(const Parameter&)>;
+using TensorOf = std::function<Tensor(const Parameter&)>;
 
 constexpr Init zeros{0, 0}, ones{1, 0}, normal{0, 0.02F};
 
@@ -56,7 +56,7 @@ inline Parameter stored_as(const StoredForm& form, Parameter parameter) {
 // and the bias. The token table is also the output head, unless the model is untied.
 struct Root {
   Tensor token_table, position_table, norm_weight, norm_bias;
-  bool rms_norm = false;  // The final norm is an RMSNorm, and not a LayerNorm.
+  NormKind norm_kind = NormKind::layer_norm;
 };
 
 // The residual stream between two blocks, (M, C). A block does not add its last branch to the stream. It leaves that
@@ -67,13 +67,13 @@ struct Residual {
   Tensor value() const { return branch ? sum : in; }
 };
 
-// What a family may use for the passes over one size of batch.
-struct Room {
+// Hands a family the memory for its activations, for one size of batch.
+struct ActivationAllocator {
   Arena& arena;
   Type type;
   AttentionShape shape;
   Tensor positions = {};  // If the sequences are packed. See ops.h.
-  i64 saved_blocks;       // How many blocks keep their activations at once: all of them, or with recomputation one.
+  i64 saved_blocks;       // How many blocks keep their activations at once: all, or with checkpointing one.
 
   // Each of these takes one row for each of the M positions.
   Tensor take(i64 cols) const { return arena.take(&Bytes::activations, type, shape.B * shape.T, cols); }
@@ -88,7 +88,7 @@ struct Runner {
 // One block's backward pass. The gradients of frozen weights are empty tensors, which the operations then skip.
 struct BlockBackward {
   i64 layer;
-  Tensors weights, gradients;
+  TensorOf weights, gradients;
   Tensor input;       // (M, C): the residual stream as the block received it.
   Tensor d_residual;  // (M, C): it comes in as the gradient of the block's output, and leaves as that of its input.
   Tensor d_normed;    // (M, C): scratch.
@@ -99,8 +99,8 @@ class Family {
   virtual ~Family() = default;
 
   // The parameters. Names are Hugging Face's, and those of block 3 begin with block_prefix() and "3.".
-  virtual Root root(const Tensors& tensor) const = 0;
-  virtual void describe_block(const Tensors& tensor) const = 0;
+  virtual Root root(const TensorOf& tensor) const = 0;
+  virtual void describe_block(const TensorOf& tensor) const = 0;
   virtual const char* block_prefix() const = 0;
   virtual const char* stored_prefix() const { return ""; }  // Files have this before every name.
 
@@ -109,12 +109,12 @@ class Family {
   virtual void upload_constants(Device&) const {}
 
   // Takes the memory in which the blocks' forward passes leave what their backward passes need.
-  virtual void take_activations(const Room& room) = 0;
+  virtual void take_activations(const ActivationAllocator& allocator) = 0;
 
   // `again` means that the block is being recomputed for its backward pass, which does not need its output.
-  virtual Residual forward(const Runner& device, i64 layer, const Tensors& weights, const Residual& x,
+  virtual Residual forward(const Runner& ops, i64 layer, const TensorOf& weights, const Residual& x,
                            bool again) const = 0;
-  virtual void backward(const Runner& device, const BlockBackward& pass) const = 0;
+  virtual void backward(const Runner& ops, const BlockBackward& pass) const = 0;
 };
 
 std::unique_ptr<Family> make_gpt2(const ModelConfig& config);
@@ -131,7 +131,7 @@ constexpr i64 block_unit(i64 layer) { return layer + 1; }
 inline std::vector<Unit> make_units(const ModelConfig& config) {
   const std::unique_ptr<Family> family = make_family(config);
   std::vector<Unit> units(block_unit(config.layers));
-  const auto collect = [&](i64 unit, const std::string& prefix) -> Tensors {
+  const auto collect = [&](i64 unit, const std::string& prefix) -> TensorOf {
     return [&units, &family, unit, prefix](Parameter parameter) {
       parameter.name = prefix + parameter.name;
       parameter.stored.prefix = family->stored_prefix();

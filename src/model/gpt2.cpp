@@ -1,6 +1,6 @@
 // GPT-2: its parameters, and one block's forward and backward pass.
 //
-//   x += mix(attention(qkv(layernorm(x))))
+//   x += out_proj(attention(qkv(layernorm(x))))
 //   x += down(gelu(up(layernorm(x))))
 //
 // The two passes mirror each other. Read one list downwards and the other upwards.
@@ -10,18 +10,18 @@ namespace gpt2 {
 
 // A block's weights, or their gradients. Matrices are (outputs, inputs).
 struct Block {
-  Tensor ln1_weight, ln1_bias, qkv_weight, qkv_bias, mix_weight, mix_bias;
+  Tensor ln1_weight, ln1_bias, qkv_weight, qkv_bias, out_weight, out_bias;
   Tensor ln2_weight, ln2_bias, up_weight, up_bias, down_weight, down_bias;
 };
 
 // What a block's forward pass leaves for its backward pass.
 struct Saved {
-  Tensor ln1, ln1_stats;      // (M, C) and (M, 2)
-  Tensor qkv;                 // (M, 3 C)
-  Tensor attended, log_sums;  // (M, C), and one value for each head and position
-  Tensor middle;              // (M, C): the residual stream between attention and the MLP
-  Tensor ln2, ln2_stats;      // (M, C) and (M, 2)
-  Tensor up, gelu;            // (M, 4 C): before and after the GELU
+  Tensor ln1, ln1_stats;       // (M, C) and (M, 2)
+  Tensor qkv;                  // (M, 3 C)
+  Tensor attended, logsumexp;  // (M, C), and one value for each head and position
+  Tensor middle;               // (M, C): the residual stream between attention and the MLP
+  Tensor ln2, ln2_stats;       // (M, C) and (M, 2)
+  Tensor up, gelu;             // (M, 4 C): before and after the GELU
 };
 
 class Gpt2 final : public Family {
@@ -30,7 +30,7 @@ class Gpt2 final : public Family {
 
   // ---- Parameters. Sizes, offsets, initial values, weight decay and stored names all come from these two lists. ----
 
-  Root root(const Tensors& tensor) const override {
+  Root root(const TensorOf& tensor) const override {
     return {
         .token_table = tensor(table("wte.weight", config_.vocab, config_.padded_vocab(), C, true)),
         .position_table = tensor(table("wpe.weight", config_.context, config_.context, C, false)),
@@ -39,7 +39,7 @@ class Gpt2 final : public Family {
     };
   }
 
-  Block block(const Tensors& tensor) const {
+  Block block(const TensorOf& tensor) const {
     // With L layers, 2 L branches add into the residual stream. Starting them smaller keeps the stream's variance
     // the same at any depth.
     const Init branch{0, normal.deviation / std::sqrt(2.F * static_cast<float>(config_.layers))};
@@ -49,8 +49,8 @@ class Gpt2 final : public Family {
         .ln1_bias = tensor(vector("ln_1.bias", C, zeros)),
         .qkv_weight = tensor(stored_as(transposed, matrix("attn.c_attn.weight", 3 * C, C))),
         .qkv_bias = tensor(vector("attn.c_attn.bias", 3 * C, zeros)),
-        .mix_weight = tensor(stored_as(transposed, matrix("attn.c_proj.weight", C, C, branch))),
-        .mix_bias = tensor(vector("attn.c_proj.bias", C, zeros)),
+        .out_weight = tensor(stored_as(transposed, matrix("attn.c_proj.weight", C, C, branch))),
+        .out_bias = tensor(vector("attn.c_proj.bias", C, zeros)),
         .ln2_weight = tensor(vector("ln_2.weight", C, ones)),
         .ln2_bias = tensor(vector("ln_2.bias", C, zeros)),
         .up_weight = tensor(stored_as(transposed, matrix("mlp.c_fc.weight", 4 * C, C))),
@@ -59,57 +59,57 @@ class Gpt2 final : public Family {
         .down_bias = tensor(vector("mlp.c_proj.bias", C, zeros)),
     };
   }
-  void describe_block(const Tensors& tensor) const override { block(tensor); }
+  void describe_block(const TensorOf& tensor) const override { block(tensor); }
   const char* block_prefix() const override { return "h."; }
   const char* stored_prefix() const override { return "transformer."; }
 
   // ---- Activations ----
 
-  void take_activations(const Room& room) override {
-    shape_ = room.shape;
-    positions_ = room.positions;
-    saved_.resize(room.saved_blocks);
+  void take_activations(const ActivationAllocator& allocator) override {
+    shape_ = allocator.shape;
+    positions_ = allocator.positions;
+    saved_.resize(allocator.saved_blocks);
     for (Saved& s : saved_) {
-      s = {.ln1 = room.take(C),
-           .ln1_stats = room.take_f32(2),
-           .qkv = room.take(3 * C),
-           .attended = room.take(C),
-           .log_sums = room.take_f32(shape_.H),
-           .middle = room.take(C),
-           .ln2 = room.take(C),
-           .ln2_stats = room.take_f32(2),
-           .up = room.take(4 * C),
-           .gelu = room.take(4 * C)};
+      s = {.ln1 = allocator.take(C),
+           .ln1_stats = allocator.take_f32(2),
+           .qkv = allocator.take(3 * C),
+           .attended = allocator.take(C),
+           .logsumexp = allocator.take_f32(shape_.H),
+           .middle = allocator.take(C),
+           .ln2 = allocator.take(C),
+           .ln2_stats = allocator.take_f32(2),
+           .up = allocator.take(4 * C),
+           .gelu = allocator.take(4 * C)};
     }
-    branch_ = room.take(C);
-    d_wide_ = room.take(4 * C);
+    branch_ = allocator.take(C);
+    d_wide_ = allocator.take(4 * C);
   }
 
   // ---- The two passes. w holds the block's weights, d their gradients, and s its saved activations. ----
 
   // clang-format off
-  Residual forward(const Runner& device, i64 layer, const Tensors& weights, const Residual& x,
+  Residual forward(const Runner& ops, i64 layer, const TensorOf& weights, const Residual& x,
                    bool again) const override {
     const Block w = block(weights);
     const Saved& s = saved_[layer % saved_.size()];
 
     // Attention: (M, C) -> q, k and v (M, 3 C) -> attended (M, C) -> branch (M, C).
-    device.run(LayerNorm{.out = s.ln1, .stats = s.ln1_stats, .sum = x.sum, .in = x.in, .branch = x.branch,
-                         .weight = w.ln1_weight, .bias = w.ln1_bias});
-    device.run(Linear{.out = s.qkv, .in = s.ln1, .weight = w.qkv_weight, .bias = w.qkv_bias});
-    device.run(Attention{.out = s.attended, .log_sums = s.log_sums, .qkv = s.qkv, .shape = shape_,
-                         .positions = positions_});
-    device.run(Linear{.out = branch_, .in = s.attended, .weight = w.mix_weight, .bias = w.mix_bias});
+    ops.run(Norm{.out = s.ln1, .stats = s.ln1_stats, .sum = x.sum, .in = x.in, .branch = x.branch,
+                 .weight = w.ln1_weight, .bias = w.ln1_bias});
+    ops.run(Linear{.out = s.qkv, .in = s.ln1, .weight = w.qkv_weight, .bias = w.qkv_bias});
+    ops.run(Attention{.out = s.attended, .logsumexp = s.logsumexp, .qkv = s.qkv, .shape = shape_,
+                      .positions = positions_});
+    ops.run(Linear{.out = branch_, .in = s.attended, .weight = w.out_weight, .bias = w.out_bias});
 
     // MLP: (M, C) -> (M, 4 C) -> branch (M, C). Its norm first adds attention's branch to the stream.
-    device.run(LayerNorm{.out = s.ln2, .stats = s.ln2_stats, .sum = s.middle, .in = x.value(), .branch = branch_,
-                         .weight = w.ln2_weight, .bias = w.ln2_bias});
-    device.run(Linear{.out = s.up, .gelu = s.gelu, .in = s.ln2, .weight = w.up_weight, .bias = w.up_bias});
-    if (!again) device.run(Linear{.out = branch_, .in = s.gelu, .weight = w.down_weight, .bias = w.down_bias});
+    ops.run(Norm{.out = s.ln2, .stats = s.ln2_stats, .sum = s.middle, .in = x.value(), .branch = branch_,
+                 .weight = w.ln2_weight, .bias = w.ln2_bias});
+    ops.run(Linear{.out = s.up, .gelu = s.gelu, .in = s.ln2, .weight = w.up_weight, .bias = w.up_bias});
+    if (!again) ops.run(Linear{.out = branch_, .in = s.gelu, .weight = w.down_weight, .bias = w.down_bias});
     return {.in = s.middle, .branch = branch_};
   }
 
-  void backward(const Runner& device, const BlockBackward& pass) const override {
+  void backward(const Runner& ops, const BlockBackward& pass) const override {
     const Block w = block(pass.weights), d = block(pass.gradients);
     const Saved& s = saved_[pass.layer % saved_.size()];
     // These gradients are needed one after another, so they share two pieces of scratch.
@@ -119,24 +119,24 @@ class Gpt2 final : public Family {
     // MLP. A branch was added to the stream, so its gradient is the stream's. The norm adds to d_residual,
     // because its input also flowed straight past the branch. A bias's gradient is the column sums of its
     // projection's d_out, so it is taken by whichever operation passes over that tensor anyway.
-    device.run(LinearBackward{.d_in = d_up, .d_weight = d.down_weight, .d_out = d_residual, .in = s.gelu,
-                              .weight = w.down_weight, .overwrite = true});
-    device.run(GeluBackward{.gradient = d_up, .in = s.up, .d_bias = d.up_bias});
-    device.run(LinearBackward{.d_in = d_ln, .d_weight = d.up_weight, .d_out = d_up, .in = s.ln2,
-                              .weight = w.up_weight, .overwrite = true});
-    device.run(LayerNormBackward{.d_x = d_residual, .d_weight = d.ln2_weight, .d_bias = d.ln2_bias, .d_out = d_ln,
-                                 .x = s.middle, .stats = s.ln2_stats, .weight = w.ln2_weight,
-                                 .d_later_bias = d.down_bias, .d_earlier_bias = d.mix_bias});
+    ops.run(LinearBackward{.d_in = d_up, .d_weight = d.down_weight, .d_out = d_residual, .in = s.gelu,
+                           .weight = w.down_weight, .overwrite = true});
+    ops.run(GeluBackward{.gradient = d_up, .in = s.up, .d_bias = d.up_bias});
+    ops.run(LinearBackward{.d_in = d_ln, .d_weight = d.up_weight, .d_out = d_up, .in = s.ln2,
+                           .weight = w.up_weight, .overwrite = true});
+    ops.run(NormBackward{.d_x = d_residual, .d_weight = d.ln2_weight, .d_bias = d.ln2_bias, .d_out = d_ln,
+                         .x = s.middle, .stats = s.ln2_stats, .weight = w.ln2_weight,
+                         .d_later_bias = d.down_bias, .d_earlier_bias = d.out_bias});
 
     // Attention.
-    device.run(LinearBackward{.d_in = d_attended, .d_weight = d.mix_weight, .d_out = d_residual, .in = s.attended,
-                              .weight = w.mix_weight, .overwrite = true});
-    device.run(AttentionBackward{.d_qkv = d_qkv, .d_out = d_attended, .out = s.attended, .log_sums = s.log_sums,
-                                 .qkv = s.qkv, .shape = shape_, .positions = positions_});
-    device.run(LinearBackward{.d_in = d_ln, .d_weight = d.qkv_weight, .d_bias = d.qkv_bias, .d_out = d_qkv,
-                              .in = s.ln1, .weight = w.qkv_weight, .overwrite = true});
-    device.run(LayerNormBackward{.d_x = d_residual, .d_weight = d.ln1_weight, .d_bias = d.ln1_bias, .d_out = d_ln,
-                                 .x = pass.input, .stats = s.ln1_stats, .weight = w.ln1_weight});
+    ops.run(LinearBackward{.d_in = d_attended, .d_weight = d.out_weight, .d_out = d_residual, .in = s.attended,
+                           .weight = w.out_weight, .overwrite = true});
+    ops.run(AttentionBackward{.d_qkv = d_qkv, .d_out = d_attended, .out = s.attended, .logsumexp = s.logsumexp,
+                              .qkv = s.qkv, .shape = shape_, .positions = positions_});
+    ops.run(LinearBackward{.d_in = d_ln, .d_weight = d.qkv_weight, .d_bias = d.qkv_bias, .d_out = d_qkv,
+                           .in = s.ln1, .weight = w.qkv_weight, .overwrite = true});
+    ops.run(NormBackward{.d_x = d_residual, .d_weight = d.ln1_weight, .d_bias = d.ln1_bias, .d_out = d_ln,
+                         .x = pass.input, .stats = s.ln1_stats, .weight = w.ln1_weight});
   }
   // clang-format on
 

@@ -14,25 +14,26 @@ Activations::Activations(Arena& arena, const TrainingConfig& config)
 Arena Activations::arrange(i64 B, i64 T, const Tensor& positions) {
   const ModelConfig& model = config_.model;
   Arena arena = start_;
-  const Room room{.arena = arena,
-                  .type = config_.sharding.weight_type(),
-                  .shape = model.attention_shape(B, T, bool{positions}),
-                  .positions = positions,
-                  .saved_blocks = config_.sharding.recompute == Recompute::block ? 1 : model.layers};
-  family->take_activations(room);
+  const ActivationAllocator allocator{
+      .arena = arena,
+      .type = config_.sharding.weight_type(),
+      .shape = model.attention_shape(B, T, bool{positions}),
+      .positions = positions,
+      .saved_blocks = config_.sharding.recompute == Recompute::block ? 1 : model.layers};
+  family->take_activations(allocator);
   residual.resize(model.layers + 1);
-  for (Tensor& input : residual) input = room.take(model.width);
-  for (Tensor* tensor : {&normed, &d_residual, &d_normed}) *tensor = room.take(model.width);
-  normed_stats = room.take_f32(2);
-  adapter_scratch = room.take(adapter_scratch_width(*family, config_.lora));
+  for (Tensor& input : residual) input = allocator.take(model.width);
+  for (Tensor* tensor : {&normed, &d_residual, &d_normed}) *tensor = allocator.take(model.width);
+  normed_stats = allocator.take_f32(2);
+  adapter_scratch = allocator.take(adapter_scratch_width(*family, config_.lora));
   // All M rows of logits could outweigh every other activation. This many let the head's products run at full speed.
   const i64 rows = std::min<i64>(B * T, config_.device.is_gpu() ? 8192 : 512);
-  logits = arena.take(&Bytes::activations, room.type, rows, model.padded_vocab());
+  logits = arena.take(&Bytes::activations, allocator.type, rows, model.padded_vocab());
   return arena;
 }
 
 // A family asks for its tensors in the order in which it described them, so each call returns the next one.
-Tensors Model::tensors_in(i64 unit, const Tensor& flat) const {
+TensorOf Model::tensors_in(i64 unit, const Tensor& flat) const {
   return [next = fsdp_.layout.units[unit].parameters.begin(), flat](const Parameter&) mutable {
     return next++->view(flat);
   };
@@ -68,15 +69,15 @@ Root Model::forward(const Tensor& tokens, const Tensor& positions) {
   }
 
   // The final norm.
-  device_.run(LayerNorm{.out = a_.normed,
-                        .stats = a_.normed_stats,
-                        .sum = x.sum,
-                        .in = x.in,
-                        .branch = x.branch,
-                        .weight = root.norm_weight,
-                        .bias = root.norm_bias,
-                        .rms = root.rms_norm,
-                        .epsilon = static_cast<float>(config_.model.norm_epsilon)});
+  device_.run(Norm{.out = a_.normed,
+                   .stats = a_.normed_stats,
+                   .sum = x.sum,
+                   .in = x.in,
+                   .branch = x.branch,
+                   .weight = root.norm_weight,
+                   .bias = root.norm_bias,
+                   .kind = root.norm_kind,
+                   .epsilon = static_cast<float>(config_.model.norm_epsilon)});
   return root;
 }
 
@@ -120,22 +121,23 @@ void Model::backward(const Root& root, const Root& d_root, const Batch& batch) {
   const i64 L = config_.model.layers;
 
   // The final norm.
-  device_.run(LayerNormBackward{.d_x = a_.d_residual,
-                                .d_weight = d_root.norm_weight,
-                                .d_bias = d_root.norm_bias,
-                                .d_out = a_.d_normed,
-                                .x = a_.residual[L],
-                                .stats = a_.normed_stats,
-                                .weight = root.norm_weight,
-                                .overwrite = true,
-                                .rms = root.rms_norm});
+  device_.run(NormBackward{.d_x = a_.d_residual,
+                           .d_weight = d_root.norm_weight,
+                           .d_bias = d_root.norm_bias,
+                           .d_out = a_.d_normed,
+                           .x = a_.residual[L],
+                           .stats = a_.normed_stats,
+                           .weight = root.norm_weight,
+                           .overwrite = true,
+                           .kind = root.norm_kind});
 
   // The blocks, from the last to the first. The forward pass left the last two in the buffers. From then on, while one
   // block computes, the weights of the block below it arrive and the gradient of the block above it leaves.
   for (i64 l = L - 1; l >= 0; --l) {
     const Tensor weights = fsdp_.acquire(block_unit(l));
     const Runner runner = adapters_.runner(l, weights);
-    // With recomputation all blocks save into the same memory, where only the last block's activations are left.
+    // With activation checkpointing all blocks save into the same memory, where only the last block's activations are
+    // left.
     if (config_.sharding.recompute == Recompute::block && l + 1 < L) {
       family_.forward(runner, l, tensors_in(block_unit(l), weights), {.in = a_.residual[l]}, true);
     }

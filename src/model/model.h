@@ -57,9 +57,9 @@ class Model {
   void release_root();
 
   // These borrow a unit's flat array from the engine, and find the family's tensors in it.
-  Tensors weights_of(i64 unit) { return tensors_in(unit, fsdp_.acquire(unit)); }
-  Tensors gradients_of(i64 unit) { return tensors_in(unit, fsdp_.acquire_gradient(unit)); }
-  Tensors tensors_in(i64 unit, const Tensor& flat) const;
+  TensorOf weights_of(i64 unit) { return tensors_in(unit, fsdp_.acquire(unit)); }
+  TensorOf gradients_of(i64 unit) { return tensors_in(unit, fsdp_.acquire_gradient(unit)); }
+  TensorOf tensors_in(i64 unit, const Tensor& flat) const;
 
   // Only an untied model has this unit. Its one parameter is the head's matrix.
   i64 head_unit() const { return block_unit(config_.model.layers); }

@@ -10,13 +10,14 @@ constexpr int repeats = 5;
 
 struct CheckMemory {
   CheckMemory(const TrainingConfig& config, i64 T, void* base = nullptr) : arena{base} {
-    const Room room{.arena = arena, .type = Type::bf16, .shape = config.attention_shape(T), .saved_blocks = 1};
-    const AttentionShape& shape = room.shape;
-    op = {.d_qkv = room.take(shape.qkv_width()),
-          .d_out = room.take(shape.H * shape.D),
-          .out = room.take(shape.H * shape.D),
-          .log_sums = room.take_f32(shape.H),
-          .qkv = room.take(shape.qkv_width()),
+    const ActivationAllocator allocator{
+        .arena = arena, .type = Type::bf16, .shape = config.attention_shape(T), .saved_blocks = 1};
+    const AttentionShape& shape = allocator.shape;
+    op = {.d_qkv = allocator.take(shape.qkv_width()),
+          .d_out = allocator.take(shape.H * shape.D),
+          .out = allocator.take(shape.H * shape.D),
+          .logsumexp = allocator.take_f32(shape.H),
+          .qkv = allocator.take(shape.qkv_width()),
           .shape = shape};
     if (shape.packed) op.positions = arena.take(&Bytes::activations, Type::int32, shape.B, T);
     workspace = take_workspace(arena, config);
@@ -66,7 +67,7 @@ std::string repeat_attention(Device& device, const TrainingConfig& config, i64 T
     device.upload(op.positions, positions.data());
   }
   device.run(
-      Attention{.out = op.out, .log_sums = op.log_sums, .qkv = op.qkv, .shape = op.shape, .positions = op.positions});
+      Attention{.out = op.out, .logsumexp = op.logsumexp, .qkv = op.qkv, .shape = op.shape, .positions = op.positions});
 
   std::vector<std::string> results;
   for (int repeat = 0; repeat < repeats; ++repeat) {

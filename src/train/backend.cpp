@@ -61,16 +61,16 @@ Backend::Backend(Group& group, const TrainingConfig& config, Placement placement
   if (!comm_) comm_ = std::make_unique<Communicator>(*device_, group);
 
   if (!cuda_ && !placement_.why.empty() && (placement_.gpu.present || has_nvidia_gpu())) {
-    notices.push_back(cat("WARNING: THIS MACHINE HAS AN NVIDIA GPU, BUT THE RUN IS ON THE CPU, which is far slower: ",
-                          placement_.why, ". See docs/gpu.md. If you want the CPU, --device cpu silences this."));
+    messages.push_back(cat("WARNING: THIS MACHINE HAS AN NVIDIA GPU, BUT THE RUN IS ON THE CPU, which is far slower: ",
+                           placement_.why, ". See docs/gpu.md. If you want the CPU, --device cpu silences this."));
   }
   if (!cuda_ && !cpu_fuses()) {
-    notices.push_back(cat("This build has no fused multiply-add, so its hashes are not those of other builds. ",
-                          "If the processor has AVX2, build it again with make CPU_ARCH=-march=x86-64-v3."));
+    messages.push_back(cat("This build has no fused multiply-add, so its hashes are not those of other builds. ",
+                           "If the processor has AVX2, build it again with make CPU_ARCH=-march=x86-64-v3."));
   }
   if (placement_.hosts > 1 && config.sharding.reduce == Reduce::ordered) {
-    notices.push_back(cat("This job spans ", placement_.hosts,
-                          " hosts. --reduce native may be faster there; it gives up identical bits."));
+    messages.push_back(cat("This job spans ", placement_.hosts,
+                           " hosts. --reduce native may be faster there; it gives up identical bits."));
   }
 }
 
@@ -86,25 +86,15 @@ void Backend::connect(Group& group, const TrainingConfig& config) {
   }
   carrier_ = ", MPI";
   if (cuda_) {
-    notices.push_back(cat(placement_.any_gpu_shared ? "There are more ranks than GPUs" : "This build has no NCCL",
-                          ", so ranks exchange through pinned host memory and MPI. That is correct, but slow. ",
-                          placement_.any_gpu_shared ? cat("Start one rank a GPU: mpirun -np ", placement_.gpus, ".")
-                                                    : "Install NCCL and run make again."));
+    messages.push_back(cat(placement_.any_gpu_shared ? "There are more ranks than GPUs" : "This build has no NCCL",
+                           ", so ranks exchange through pinned host memory and MPI. That is correct, but slow. ",
+                           placement_.any_gpu_shared ? cat("Start one rank a GPU: mpirun -np ", placement_.gpus, ".")
+                                                     : "Install NCCL and run make again."));
   }
   // Stage 0 also gathers the summed gradients, whose type may be the wider one.
   const Type widest = sharding.slices_optimizer() ? sharding.weight_type() : sharding.gradient_type();
   const i64 largest = std::ranges::max(layout.units, {}, &Unit::size).size * size_of(widest);
   group.agree([&] { comm_ = connect_with_mpi(*device_, group, std::max<i64>(largest, sizeof(StepTotals))); });
-}
-
-// Every rank measures here before any rank allocates.
-void Backend::require_room(const TrainingConfig& config) {
-  comm_->host().agree([&] {
-    const Budget budget = cuda_ ? gpu_budget(placement_, cuda_->free_bytes(), comm_->size(), config.device.memory_limit)
-                                : host_budget(placement_, config.device.memory_limit);
-    if (const std::string problem = diagnose(config, comm_->size(), budget); !problem.empty()) throw Error(problem);
-    spare_host_bytes = room_for_copy(placement_, config.device, make_plan(config, comm_->size()).bytes.total());
-  });
 }
 
 void Backend::settle_kernels(const TrainingConfig& config) {
@@ -134,9 +124,9 @@ void Backend::settle_kernels(const TrainingConfig& config) {
 
   if (!why_not_cudnn.empty() && config.device.attention == AttentionKind::automatic) {
     // Where cuDNN could never have run, as in fp32, nothing is wrong with the machine.
-    notices.push_back(cat(gpu::cudnn_supports(config.attention_shape(), type) ? "WARNING: " : "",
-                          "Attention runs on our own kernel, which has no tensor cores and is much slower ",
-                          "than cuDNN's: ", why_not_cudnn, ". --attention own silences this."));
+    messages.push_back(cat(gpu::cudnn_supports(config.attention_shape(), type) ? "WARNING: " : "",
+                           "Attention runs on our own kernel, which has no tensor cores and is much slower ",
+                           "than cuDNN's: ", why_not_cudnn, ". --attention own silences this."));
   }
   if (config.sharding.reduce == Reduce::native) return;
   comm_->host().require_same(

@@ -4,7 +4,7 @@
 
 #include "src/base/words.h"
 #include "src/comm/communicator.h"
-#include "src/train/advice.h"
+#include "src/train/placement.h"
 
 class Backend {
  public:
@@ -13,9 +13,8 @@ class Backend {
 
   Device& device() { return *device_; }
   Communicator& comm() { return *comm_; }
+  i64 free_gpu_bytes() const { return cuda_->free_bytes(); }
 
-  // Throws on every rank, with advice, if the run does not fit in some rank's memory.
-  void require_room(const TrainingConfig& config);
   // Finds out which kernels will run, and checks that all ranks have the same ones.
   // It tries cuDNN's attention in memory of its own, so call it before the trainer takes the rest.
   void settle_kernels(const TrainingConfig& config);
@@ -23,8 +22,7 @@ class Backend {
   std::string description, libraries;  // For the run's header, once the kernels are settled.
   std::string hardware;                // The card or the processor, and all else that picks the kernels.
   std::string why_not_cudnn;           // On a GPU, this is empty if attention runs on cuDNN.
-  i64 spare_host_bytes = 0;            // What `require_room` found that this rank can spare for saves.
-  Notices notices;
+  Messages messages;
 
  private:
   void connect(Group& group, const TrainingConfig& config);

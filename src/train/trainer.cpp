@@ -5,8 +5,6 @@
 //   clip, and update this rank's slice of the weights
 #include "src/train/trainer.h"
 
-#include <utility>
-
 #include "kernels/floats.h"
 #include "src/base/signals.h"
 #include "src/fsdp/optimizer.h"
@@ -37,7 +35,7 @@ StepResult Trainer::step(i64 step, const Loader& data) {
   *start = read_.counts;
   device.copy(totals, start, sizeof(StepTotals), Stream::compute);
 
-  // Gradients. Each round adds up to N more of the step's G micro-batches to the owners' sums.
+  // Gradient accumulation. Each round adds up to N more of the step's G micro-batches to the owners' sums.
   for (i64 first = 0; first < G; first += N) {
     const Round round{.step = step, .first = first, .count = std::min(N, G - first), .is_last = first + N >= G};
     fsdp.begin_round(round);
@@ -49,10 +47,6 @@ StepResult Trainer::step(i64 step, const Loader& data) {
   add_gradient_squares(fsdp, totals);
   if (stop_requested()) device.fill({&totals->stops, Type::byte, 1, 1}, 1, Stream::comm);
   reduce_totals();
-
-  // After a save, this step's loss also tells whether the saved weights are sound. A first reading can skip this.
-  const auto inspect = std::exchange(before_next_update, nullptr);
-  if (inspect && !inspect(await_totals())) return this->step(step, data);
 
   // Without this wait, the update could read the norm or the summed gradients before the communication stream has
   // written them. A step whose update is skipped still counts, for the schedule and for AdamW's bias correction.
@@ -117,7 +111,7 @@ std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_bat
   device.fill(memory.totals, 0);
   std::vector<int> batch(memory.batches.cols);
   const i64 begin = micro_batches.begin, end = micro_batches.end;
-  i64 mine = 0, counted = 0;  // The targets that count: on this rank, and on all.
+  i64 mine = 0;  // This rank's targets that count.
   i64 first = begin;
   for (; first < end; first += comm.size()) {
     if (first > begin && must_stop()) break;
@@ -131,7 +125,7 @@ std::optional<Trainer::Score> Trainer::score(const Loader& data, Range micro_bat
     model_.evaluate({memory.batches, shape}, j < end ? &memory.totals.as<StepTotals>()->loss : nullptr);
   }
   // host() also waits for compute, so the losses are complete before the all-reduce.
-  for (const i64 count : comm.host().collect(mine)) counted += count;
+  const i64 counted = comm.host().sum(mine);
   reduce_totals();
   fsdp.forget_gathered();  // This way every step sends the same bytes, whatever came before it.
   const Score result{await_totals().loss.value(), counted};

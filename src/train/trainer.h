@@ -32,10 +32,6 @@ class Trainer {
   // Returns the logits of the token that follows these. It sees the last `window` of them at most.
   std::vector<float> predict(const std::vector<int>& tokens, i64 window);
 
-  // If this is set, the next step calls it with its totals before the update. If it returns false, it has made passes
-  // of its own, and the step starts again.
-  std::function<bool(const StepTotals&)> before_next_update;
-
   Device& device;
   Communicator& comm;
   const TrainingConfig config;

@@ -24,7 +24,7 @@ define built_with
 $(B)/$(1)/%: private override CXX = $(2)
 $(B)/$(1)/%: private override CPU_FLAGS = $(3)
 $(B)/$(1)/%: private override CXXFLAGS = $(4) -w
-$(B)/$(1)/%.o: $$$$(call files_of,$$$$*) $(BUILD)/config.mk
+$(B)/$(1)/%.o: $$$$(call needs_of,$$$$*) $(BUILD)/config.mk
 	$$(call step,$(1)) $$(COMPILE)
 $(B)/$(1)/plumbing.o: private EXTRA = -O0
 $(B)/$(1)/plumbing.o: $(BUILD)/sample_text.inc

@@ -30,7 +30,7 @@ case ${FAULT:-}:${flag[--device]}:${flag[-z]} in
   no-hash:*) hash="" ;;
   stage:*:0 | load:cpu:*) hash=def ;;
   drift:cuda:*) last=5.2 ;;
-  no-mask:cuda:*) [[ ${flag[-i]} != *packed* ]] || last=4.8 ;;
+  packed-drift:cuda:*) [[ ${flag[-i]} != *packed* ]] || last=4.8 ;;
   not-finite:cuda:*) last=null ;;
   stuck:*) last=10 ;;
   native:*) [[ ${flag[--reduce]} != native ]] || last=5.1 ;;
@@ -75,7 +75,7 @@ expect "a model that cannot fit is skipped, with the reason" 0 'skipped .*too li
 
 for case in "random:two runs" "no-hash:two runs" "stage:stage 3" "stage:Llama, same" "stage:LoRA, same" "drift:loss follows" \
   "not-finite:loss follows" "stuck:loss follows" "load:checkpoint" "native:stage 3" "resume:resume" \
-  "stage:packed, bits" "no-mask:packed, bits" "overflow:values, long" "refusal:our speed" "no-table:time per"; do
+  "stage:packed, bits" "packed-drift:packed, bits" "overflow:values, long" "refusal:our speed" "no-table:time per"; do
   FAULT=${case%:*} check "${case#*:}"
   expect "the fault '${case%:*}' fails the part '${case#*:}'" 1 "${case#*:}[^:]* FAILED"
 done

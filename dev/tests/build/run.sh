@@ -30,7 +30,7 @@ expect() {
 
 # Runs the real Makefile on a copy of it in the current folder, and leaves out the searches that are not under test.
 make_here() {
-  [[ -f Makefile ]] || (cd "$sources" && tar -cf - Makefile scripts src/cli/flags.h) | tar -xf -
+  [[ -f Makefile ]] || (cd "$sources" && tar -cf - Makefile scripts src/setup/flags.h) | tar -xf -
   make CPU_ARCH=-O0 "$@"
 }
 

@@ -3,9 +3,10 @@
 
 #include "dev/tests/engine/mpi_test.h"
 #include "kernels/cpu/device.h"
+#include "src/checkpoint/manifest.h"
+#include "src/checkpoint/state_copy.h"
 #include "src/fsdp/optimizer.h"
-#include "src/store/manifest.h"
-#include "src/store/state_copy.h"
+#include "src/plan/plan.h"
 
 namespace {
 
@@ -260,8 +261,7 @@ TEST_F(Engine, ASavesCopyHasTheBitsOfItsStep) {
     if (s.sharding.stage != (s.sharding.precision == Precision::fp32 ? 0 : 3)) return;
     Trial trial(backend, s);
     const Fsdp& fsdp = trial.trainer.fsdp;
-    StateCopy copy(fsdp);
-    copy.reserve(INT64_MAX);
+    StateCopy copy(fsdp, INT64_MAX);
     const auto all_of = [&](const auto& read) {
       std::vector<std::vector<float>> values;
       for (const Piece& piece : fsdp.layout.pieces(fsdp.comm.rank())) {
@@ -284,19 +284,15 @@ TEST_F(Engine, ASavesCopyHasTheBitsOfItsStep) {
   });
 }
 
-// The step that shows its loss to the watch is the same step, even if it has to start again.
-TEST_F(Engine, AStepThatStartsAgainChangesNothing) {
+// This is how a save tests its weights.
+TEST_F(Engine, APassOverTheNextBatchHasThatStepsLossAndChangesNothing) {
   for_each_setting(settings, [&](const Settings& s) {
     if (s.sharding.precision != Precision::bf16) return;
     Trial trial(backend, s);
-    double shown = 0, tested = 1;
-    trial.trainer.before_next_update = [&](const StepTotals& totals) {
-      shown = totals.loss.value() / totals.targets;
-      tested = trial.trainer.loss_on_batch_of(1, trial.data);
-      return false;
-    };
-    EXPECT_EQ(trial.train(1), Trial(backend, s).train(1));
-    EXPECT_EQ(shown, tested);
+    const double tested = trial.trainer.loss_on_batch_of(1, trial.data);
+    const History history = trial.train(1);
+    EXPECT_EQ(history, Trial(backend, s).train(1));
+    EXPECT_EQ(history.losses[0], tested);
   });
 }
 

@@ -16,8 +16,7 @@ TEST(RealSizes, LaunchesAreLegal) {
       settings.data.micro_batch = B;
       settings.data.seq_len = 1024;
       settings.data.batch_tokens = B * 1024 * world().size();
-      complete_batch(settings);
-      complete_schedule(settings, 0);
+      settings.optimizer = completed_schedule(settings, 0);
       Backend backend(world(), settings, place_ranks(world(), settings.device));
       Trainer trainer(backend.device(), backend.comm(), settings);
       const Corpus corpus = made_up_corpus(256);

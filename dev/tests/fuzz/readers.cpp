@@ -5,12 +5,12 @@
 
 #include <fstream>
 
-#include "src/cli/flags.h"
+#include "src/checkpoint/manifest.h"
 #include "src/data/corpus.h"
 #include "src/data/vocabulary.h"
+#include "src/hf/hugging_face.h"
 #include "src/model/family.h"
-#include "src/store/hugging_face.h"
-#include "src/store/manifest.h"
+#include "src/setup/saved_settings.h"
 
 namespace {
 
@@ -37,7 +37,7 @@ void read_checkpoint(const fs::path& folder) {
     text = to_text(json);
   });
   const Checkpoint checkpoint{folder, parse_manifest("manifest.json", text)};
-  const ModelConfig model = restore_settings("manifest.json", checkpoint.manifest.settings).model;
+  const ModelConfig model = restore_settings("manifest.json", ".", checkpoint.manifest.settings).settings.model;
   checkpoint.require_cover(make_layout(model, 1));
   for (const auto& saved : saved_states) read_all(model, checkpoint.source(saved.first));
 }

@@ -1,7 +1,7 @@
 // A bad flag or file gets one message that names it, and status 2, on any number of ranks.
 #include "dev/tests/process/process.h"
-#include "src/cli/flags.h"
 #include "src/data/text.h"
+#include "src/setup/flags.h"
 
 namespace {
 

@@ -17,14 +17,15 @@ class Divergence : public ProcessTest {
     return highest;
   }
   // The run must end well, say nothing, replace an export and keep no more than it was told to.
-  void expect_healthy(const std::string& flags) {
+  void expect_healthy(const std::string& flags, size_t best_on_other_data = 0) {
     succeed(1, small + "-x 0 -n 0 --export model");
     const auto before = contents("model");
     const Outcome outcome = run(1, flags + " --keep 1 -o run --export model");
     EXPECT_EQ(outcome.status, 0) << flags;
     EXPECT_EQ(outcome.err, "") << flags;
     EXPECT_FALSE(contents("model") == before) << flags;
-    EXPECT_EQ(saved_steps("run").size(), 1U) << flags;
+    const size_t best = occurrences(outcome.out, "has the lowest validation loss");
+    EXPECT_EQ(saved_steps("run").size(), 1 + best + best_on_other_data) << flags;
   }
   void put_easy_text(const std::string& name, size_t length) const {
     std::string text;
@@ -140,7 +141,7 @@ TEST_F(Divergence, NotARateOfZeroEvenWhereTheModelIsWorseThanGuessing) {
 TEST_F(Divergence, NotHarderDataOnAResume) {
   put_easy_text("easy.txt", 2000);
   succeed(1, small + "-i easy.txt -x 150 -l 0.05 -o run");
-  expect_healthy("--resume -i text.txt -x 280 -k constant -l 1e-5 -n 10");
+  expect_healthy("--resume -i text.txt -x 280 -k constant -l 1e-5 -n 10", 1);
   EXPECT_GT(events("run", "step").back()["loss"], guessing + 2);
 }
 

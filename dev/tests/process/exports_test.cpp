@@ -103,12 +103,45 @@ TEST_F(Exports, ARunsFolderThatIsAlsoAnOlderExportIsAmbiguous) {
   succeed(1, "-e run/checkpoints/step_00000004 -x 0 -n 0");
 }
 
+TEST_F(Exports, ASizeIsNoPath) {
+  const std::string flags = small + "-e tiny -x 2 -o run --export tiny ";
+  succeed(1, flags + "--stop-after 1");
+  EXPECT_TRUE(has(succeed(1, flags + "--resume"), "Exported to tiny."));
+}
+
+// Learning the text makes this other one less likely at every step.
+TEST_F(Exports, TheBestStepMayTakeThePlaceOfTheLast) {
+  std::string other;
+  while (other.size() < 200) other += "0123456789";
+  put(folder / "other.txt", other);
+  const std::string flags = small + "-x 12 -v 4 -l 0.02 --keep 1 -j other.txt --export-best ";
+  EXPECT_TRUE(has(succeed(2, flags + "-o run --export model"), "step_00000004 has the lowest validation loss"));
+  EXPECT_EQ(saved_steps("run"), (std::vector<i64>{4, 12}));
+  succeed(1, "-e run/checkpoints/step_00000004 -x 0 -n 0 --export wanted");
+  EXPECT_TRUE(get(folder / "model/model.safetensors") == get(folder / "wanted/model.safetensors"));
+
+  const auto best = contents("model");
+  succeed(1, "-o run --resume -x 20 --stop-after 13 --export-best --export model");
+  EXPECT_TRUE(has(refusal(1, flags + "--seed 1 -o worse --export model", 1), "better than its start"));
+  refusal(1, "-o worse --resume -x 16 -l 0.001 --val-batches 2 --export-best --export model", 1);
+  EXPECT_TRUE(contents("model") == best);
+
+  std::fstream(folder / "run/checkpoints/step_00000004/rank_00000.safetensors").seekp(-4, std::ios::end) << "lost";
+  const Outcome outcome = run(2, "-o run --resume -x 13 --export-best --export model");
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_TRUE(has(outcome.err, "the best checkpoint is damaged"));
+  EXPECT_FALSE(contents("model") == best);
+}
+
 // dev/tests/data has what each release wrote: a run of 6 steps that was stopped after 3, and its export.
-class Releases : public ProcessTest, public testing::WithParamInterface<const char*> {
+class OlderReleases : public ProcessTest, public testing::WithParamInterface<const char*> {
  protected:
   void SetUp() override { fs::copy(fs::path("dev/tests/data") / GetParam(), folder, fs::copy_options::recursive); }
 };
-INSTANTIATE_TEST_SUITE_P(Exports, Releases, testing::Values("first_release", "second_release"));
+INSTANTIATE_TEST_SUITE_P(Exports, OlderReleases, testing::Values("first_release", "second_release"));
+// Those two recorded no checksums in their exports. These tests hold for every release.
+class Releases : public OlderReleases {};
+INSTANTIATE_TEST_SUITE_P(Exports, Releases, testing::Values("first_release", "second_release", "third_release"));
 
 TEST_P(Releases, CheckpointsAndExportsOpenWhole) {
   const Json hash = events("run", "end").at(0)["weights_hash"];
@@ -126,7 +159,7 @@ TEST_P(Releases, ARunResumesWithItsTenthAndReplacesItsOwnExport) {
   EXPECT_NEAR(events("run", "step").back()["loss"], 4.269129, 1e-5);  // The release itself went on to this.
 }
 
-TEST_P(Releases, AnyOtherRunIsToldWhatToDo) {
+TEST_P(OlderReleases, AnyOtherRunIsToldWhatToDo) {
   const auto old = contents("model");
   succeed(1, small + "-x 2 --stop-after 1 -o other");
   refusal(1, "-o other --resume --export model");
@@ -149,6 +182,13 @@ TEST_P(Releases, ARunThatNeverSavedStartsAgainWithItsOwnSettings) {
   fs::remove_all(folder / "run/checkpoints");
   succeed(1, "-o run --resume -v 0");
   EXPECT_NEAR(events("run", "step").back()["loss"], 4.269129, 1e-5);
+}
+
+TEST_P(Releases, TheBestCheckpointIsKnownFromTheMetrics) {
+  std::ofstream(folder / "run/metrics.jsonl", std::ios::app) << R"({"event":"val","step":3,"loss":1.0})"
+                                                             << "\n";
+  EXPECT_TRUE(has(succeed(1, "-o run --resume --keep 1"), "step_00000003 has the lowest validation loss"));
+  EXPECT_EQ(saved_steps("run"), (std::vector<i64>{3, 6}));
 }
 
 TEST_P(Releases, ACheckpointOutlivesADivergenceAfterIt) {

@@ -184,17 +184,21 @@ TEST_F(Fault, AFailedSaveIsReportedOnceAndTriedAgain) {
 TEST_F(Fault, AFailedFinalSaveExitsWithOneButStillExports) {
   EXPECT_TRUE(has(refusal(2, small + "-x 4 -n 2 --keep 1 -o run --export model", 1, full_disk("step_00000004")),
                   "step 4 was not saved"));
+  EXPECT_TRUE(has(get(folder / "stdout"), "Exported to model."));
   EXPECT_TRUE(fs::exists(folder / "model/model.safetensors"));
   EXPECT_TRUE(has(succeed(1, "-o run --resume"), "step_00000002"));
   succeed(1, small + "-x 4 -n 0 -o straight");
   EXPECT_EQ(results("run"), results("straight"));
 }
 
-TEST_F(Fault, ThreeFailedSavesInARowExitWithOne) {
-  const Outcome outcome = run(2, small + "-x 50 -n 2 -o run", full_disk("rank_"));
+TEST_F(Fault, ThreeFailedSavesInARowExitWithOneButStillExport) {
+  const Outcome outcome = run(2, small + "-x 50 -n 2 -o run --export model", full_disk("rank_"));
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(has(outcome.err, "three failed saves in a row"));
   EXPECT_EQ(events("run", "step").size(), 6U);
+  EXPECT_TRUE(has(outcome.out, "Exported to model."));
+  succeed(1, small + "-x 50 -n 0 --stop-after 6 --export wanted");
+  EXPECT_TRUE(get(folder / "model/model.safetensors") == get(folder / "wanted/model.safetensors"));
 }
 
 TEST_F(Fault, ACheckpointFolderThatVanishesIsMadeAgain) {

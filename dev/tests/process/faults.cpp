@@ -5,6 +5,7 @@
 //   FAULT_EARLY=1    SIGUSR1 arrives while the libraries are still loading
 //   FAULT_FULL=TEXT  syncing a file whose path has TEXT in it finds the disk full
 //   FAULT_BUCKET=1   no folder can be renamed, as on a mounted bucket
+//   FAULT_NO_LINKS=1 no hard link can be made, as between two disks
 //   FAULT_STALE=TEXT reading a file whose path has TEXT in it gives ESTALE, the first FAULT_TIMES times
 //   FAULT_FREE=N     every disk says that it has N bytes free
 //   FAULT_COUNT=FILE each entry of a folder that is listed, and each read of a manifest, adds a line to FILE
@@ -112,6 +113,11 @@ extern "C" int rename(const char* from, const char* to) noexcept {
   count_call("rename", from);
   if (refuses_to_rename(from)) return -1;
   return original<decltype(rename)>("rename")(from, to);
+}
+
+extern "C" int link(const char* from, const char* to) noexcept {
+  errno = EXDEV;
+  return std::getenv("FAULT_NO_LINKS") ? -1 : original<decltype(link)>("link")(from, to);
 }
 
 extern "C" int unlinkat(int folder, const char* name, int flags) noexcept {

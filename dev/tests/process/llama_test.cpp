@@ -23,7 +23,7 @@ TEST_F(Llama, ResumesOnOtherRanksAndExportsExactly) {
   EXPECT_EQ(results("run"), results("straight"));
   EXPECT_TRUE(get(folder / "same/model.safetensors") == get(folder / "model/model.safetensors"));
   EXPECT_EQ(get(folder / "same/config.json"), get(folder / "model/config.json"));
-  EXPECT_TRUE(has(refusal(1, "-o run --resume --kv-heads 3"), "cannot change the model's shape"));
+  EXPECT_TRUE(has(refusal(1, "-o run --resume --kv-heads 3"), "shape cannot change"));
 
   succeed(3, "-e model -i text.txt -b 2 --val-batches 3 -x 0 -o again --export half --export-type bf16");
   EXPECT_EQ(events("again", "end").at(0)["weights_hash"], events("run", "end").at(0)["weights_hash"]);

@@ -1,4 +1,6 @@
 // LoRA, as whole runs. dev/tests/python holds it against PEFT.
+#include <csignal>
+
 #include "dev/tests/process/process.h"
 
 namespace {
@@ -31,7 +33,8 @@ TEST_F(Lora, ResumesBranchesAndExportsOnOtherRanks) {
     EXPECT_EQ(results("run"), results("straight"));
     EXPECT_EQ(results("branch").back(), results("straight").back());
     EXPECT_TRUE(contents("again_model") == contents("model"));
-    EXPECT_TRUE(contents("again_adapter") == contents("adapter"));
+    EXPECT_TRUE(get(folder / "again_adapter/adapter_model.safetensors") ==
+                get(folder / "adapter/adapter_model.safetensors"));
 
     // Training starts from the base as it is, and all three ways to name the result are the same model.
     EXPECT_EQ(events("run", "val").at(0)["loss"], loss_of("base", data));
@@ -57,14 +60,15 @@ TEST_F(Lora, ACheckpointHoldsOnlyTheAdapters) {
   EXPECT_EQ(plan["bytes_per_rank"], events("run", "end").at(0)["bytes_per_rank"]);
 }
 
-TEST_F(Lora, NeedsItsBaseUnchangedButNotInItsPlace) {
+TEST_F(Lora, NeedsAnotherProgramsBaseUnchangedButNotInItsPlace) {
   make_base(llama);
+  edit_json("base/config.json", {{"transformers_version", "5.0.0"}});
   succeed(1, adapt + "-o straight");
   succeed(2, adapt + "-o run --stop-after 3");
   const std::string metrics = get(folder / "run/metrics.jsonl");
   const auto checkpoint = contents("run/checkpoints/step_00000003");
   fs::rename(folder / "base", folder / "moved");
-  EXPECT_TRUE(has(refusal(2, "-o run --resume"), "it is missing. Nothing was changed"));
+  EXPECT_TRUE(has(refusal(2, "-o run --resume"), "base is missing. Nothing was changed"));
   make_base(llama, "--seed 1");
   EXPECT_TRUE(has(refusal(2, "-o run --resume"), "its weights have changed"));
   EXPECT_TRUE(has(refusal(1, "-e run -x 0 --export model"), "its weights have changed"));
@@ -89,7 +93,7 @@ TEST_F(Lora, TheBaseMayBeACheckpointOrASeed) {
   succeed(1, adapt + "-o from_export");
   succeed(2, adapt + "-e full -o run --stop-after 2");
   succeed(1, "-o run --resume --stop-after 4");
-  fs::remove_all(folder / "full");
+  ASSERT_EQ(shell("rm -r full run/base_*").status, 0);
   succeed(1, "-o run --resume --base base");
   EXPECT_EQ(results("run"), results("from_export"));
 
@@ -97,6 +101,111 @@ TEST_F(Lora, TheBaseMayBeACheckpointOrASeed) {
   succeed(2, llama + data + "--lora-rank 2 --seed 5 -x 3 -o drawn --export model");
   EXPECT_EQ(loss_of("drawn", data), last_loss("drawn"));
   EXPECT_NEAR(loss_of("model", data), last_loss("drawn"), 1e-5);
+}
+
+TEST_F(Lora, HoldsABaseThatItsOwnRunPrunes) {
+  succeed(1, small + "-x 40 -n 5 --keep 1 -v 0 -o pre --stop-after 5");
+  succeed(1, adapt + "-e pre -o straight --export wanted");
+  succeed(2, adapt + "-e pre -o run --stop-after 2");
+  succeed(1, "--resume-from run -o branch --stop-after 3");
+  succeed(1, "-o pre --resume");
+  ASSERT_EQ(saved_steps("pre"), std::vector<i64>{40});
+
+  fs::copy(folder / "run/checkpoints/step_00000002", folder / "alone");
+  EXPECT_EQ(loss_of("alone", data), loss_of("run", data));
+  fs::rename(folder / "run", folder / "moved");
+  succeed(2, "-o moved --resume --export model");
+  EXPECT_EQ(results("moved"), results("straight"));
+  EXPECT_TRUE(contents("model") == contents("wanted"));
+  fs::remove_all(folder / "moved");
+  succeed(1, "-o branch --resume");
+  EXPECT_EQ(results("branch").back(), results("straight").back());
+}
+
+TEST_F(Lora, HoldsItThroughTheRunEvenOnADiskWithoutLinks) {
+  make_base(llama);
+  start(1, adapt + "-x 99999999 -n 0 -v 0 -o run --export model", fault("FAULT_NO_LINKS=1"));
+  ASSERT_TRUE(wait_for_step("run", 1));
+  EXPECT_EQ(fs::hard_link_count(folder / "base/model.safetensors"), 1U);
+  fs::remove_all(folder / "base");
+  send_signal(pid_of(0), SIGTERM);
+  EXPECT_EQ(finish().status, 0);
+  EXPECT_TRUE(std::isfinite(loss_of("model", data)));
+}
+
+TEST_F(Lora, AnAdapterNamesTheHeldBaseAndKnowsAnother) {
+  make_base(llama);
+  succeed(1, adapt + "-o run --export wanted --export-adapter adapter");
+  EXPECT_EQ(fs::hard_link_count(folder / "base/model.safetensors"), 2U);
+  make_base(llama, "--seed 1");
+
+  const std::string merge = "--adapter adapter -x 0 -n 0 -g 0 --export merged -e ";
+  EXPECT_TRUE(has(run(1, merge + "base").err, "was trained over other weights"));
+  const Json config = Json::parse(get(folder / "adapter/adapter_config.json"));
+  EXPECT_EQ(run(1, merge + shell_word(config["base_model_name_or_path"])).err, "");
+  EXPECT_TRUE(get(folder / "merged/model.safetensors") == get(folder / "wanted/model.safetensors"));
+}
+
+TEST_F(Lora, TheMergedModelMayReplaceTheExportThatIsHeld) {
+  make_base(llama);
+  succeed(1, adapt + "-o run");
+  const std::string before = get(folder / "base/model.safetensors");
+  const double loss = loss_of("run", data);
+  EXPECT_TRUE(has(refusal(1, "-e run -x 0 " + data + " --trace base/config.json"), "--trace"));
+  succeed(1, "-e run -x 0 -n 0 -g 0 --export base");
+  EXPECT_FALSE(get(folder / "base/model.safetensors") == before);
+  EXPECT_EQ(loss_of("run", data), loss);
+}
+
+TEST_F(Lora, AnUnfinishedAdapterReplacesNoFinishedExport) {
+  make_base(llama);
+  succeed(1, adapt + "--export model");
+  const auto finished = contents("model");
+  succeed(1, adapt + "--stop-after 2 --export-adapter adapter");
+  EXPECT_TRUE(has(refusal(1, "-e base --adapter adapter -x 0 -n 0 --export model"), "this run is unfinished"));
+  EXPECT_TRUE(contents("model") == finished);
+}
+
+TEST_F(Lora, NorDoesAFinishedAdapterOverADivergedBase) {
+  make_base(small, "-n 5 -o pre");
+  succeed(1, adapt + "--export model --export-adapter adapter");
+  const auto finished = contents("model");
+  ASSERT_TRUE(has(run(1, "-o pre --resume -x 40 -k constant -l 1000").err, "the run has diverged"));
+  EXPECT_TRUE(has(refusal(1, "-e pre --adapter adapter -x 0 -n 0 --export model"), "have diverged"));
+  EXPECT_TRUE(contents("model") == finished);
+}
+
+TEST_F(Lora, StartsAgainFromTheHeldBaseIfItNeverSaved) {
+  make_base(llama);
+  succeed(1, adapt + "-n 0 -o straight");
+  succeed(1, adapt + "-n 0 -o run --stop-after 1");
+  make_base(llama, "--seed 1");
+  succeed(1, "-o run --resume");
+  EXPECT_EQ(results("run"), results("straight"));
+}
+
+TEST_F(Lora, NamingEveryModuleSurvivesAResumeBeforeTheFirstSave) {
+  const std::string flags = llama + data + "--lora-rank 2 -x 4 -n 0 ";
+  succeed(1, flags + "-o straight");
+  succeed(1, flags + "--lora-modules q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj -o run --stop-after 1");
+  succeed(1, "-o run --resume");
+  EXPECT_EQ(results("run"), results("straight"));
+}
+
+// dev/tests/data/third_release has a LoRA run too. Its flags were -k constant -u 5, and that release had no such
+// warm-up.
+TEST_F(Lora, OfTheThirdReleaseOpensWholeAndKeepsItsSchedule) {
+  fs::copy("dev/tests/data/third_release", folder, fs::copy_options::recursive);
+  const Json hash = events("lora", "end").at(0)["weights_hash"];
+  for (const char* weights : {"-e lora --base model", "-e model --adapter adapter"}) {
+    succeed(3, cat(weights, " -x 0 -n 0 -o opened"));
+    EXPECT_EQ(events("opened", "end").at(0)["weights_hash"], hash);
+  }
+  succeed(2, "-o lora --resume --base model --stop-after 4 -k constant -u 5");
+  fs::remove_all(folder / "model");
+  succeed(1, "-o lora --resume --export-adapter adapter -k constant -u 5");
+  for (const Json& step : events("lora", "step")) EXPECT_EQ(step["lr"], 0.01);
+  EXPECT_NEAR(events("lora", "step").back()["loss"], 4.430191, 1e-5);  // The release itself went on to this.
 }
 
 // The engine's own copy of the base is rounded to bf16. The export must not be.
@@ -116,21 +225,21 @@ TEST_F(Lora, RefusesFlagsThatCannotApply) {
       {adapt + "--lora-modules q_proj,lm_head", "no module named lm_head"},
       {adapt + "--lora-modules ,", "no module"},
       {adapt + "--base base", "Here, use --model"},
-      {adapt + "--adapter adapter --lora-rank 4", "which have 3"},
+      {adapt + "--adapter adapter --lora-rank 4", "have --lora-rank 3,"},
       {adapt + "--adapter base", "has no adapter_config.json"},
       {adapt + "--adapter adapter --export-adapter adapter", "would be overwritten"},
       {adapt + "--export a --export-adapter a", "would be overwritten"},
       {adapt + "--export adapter", "both a model and an adapter"},
       {adapt + "--export-adapter base", "would be overwritten"},
       {data + "-e adapter", "Name it with --adapter"},
-      {data + "-e run --lora-alpha 7", "which have 32"},
+      {data + "-e run --lora-alpha 7", "have --lora-alpha 32"},
       {data + "-e run --adapter adapter", "--adapter cannot apply"},
       {small + "--adapter adapter", "adapts none of the model's modules"},
       {llama + data + "--mlp-width 20 --adapter adapter", "of shape [19,3]"},
       {llama + data + "--layers 2 --adapter adapter", "has the tensor base_model.model.model.layers.2."},
       {llama + data + "--layers 4 --adapter adapter", "has no adapter for model.layers.3."},
-      {"-o run --resume --lora-rank 0", "cannot change the model's shape"},
-      {"-o full --resume --lora-rank 3", "cannot change the model's shape"},
+      {"-o run --resume --lora-rank 0", "shape cannot change"},
+      {"-o full --resume --lora-rank 3", "shape cannot change"},
       {"-o full --resume --adapter adapter", "--adapter cannot apply"},
   };
   for (const auto& [flags, message] : cases) EXPECT_TRUE(has(refusal(1, flags), message)) << flags;

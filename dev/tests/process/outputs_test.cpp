@@ -46,6 +46,7 @@ TEST_F(Outputs, NoOutputMayBeAnInputOrAnotherOutput) {
   EXPECT_EQ(get(folder / "notes.txt"), "Mine.");
   EXPECT_EQ(listing("first/checkpoints/step_00000001").size(), 2U);
   succeed(1, brief + "--trace old.json");
+  succeed(1, brief + "--export new --trace new/trace.json");
 }
 
 TEST_F(Outputs, AReusedFolderKeepsTheEarlierLogs) {
@@ -94,6 +95,27 @@ TEST_F(Outputs, AKilledExportIsNeverAMixture) {
     }
     EXPECT_GE(kills, 6);
   }
+}
+
+TEST_F(Outputs, CompletingAKilledExportSparesFilesThatCameSince) {
+  succeed(1, brief + "--export old");
+  for (int kills = 1; fs::exists(folder / "target/config.json") || kills == 1; ++kills) {
+    ASSERT_LT(kills, 60);
+    fs::remove_all(folder / "target");
+    fs::copy(folder / "old", folder / "target");
+    put(folder / "target/README.md", "Mine.");
+    run(1, brief + "--export target --seed 1", fault(cat("FAULT_PATH=target FAULT_KILL=", kills)));
+  }
+  for (const std::string name : {"model.safetensors", "tokenizer.json", "config.json"}) {
+    put(folder / "target" / name, "Mine.");
+    EXPECT_TRUE(has(refusal(1, brief + "--export target"), name));
+    EXPECT_EQ(get(folder / "target" / name), "Mine.");
+    fs::remove(folder / "target" / name);
+  }
+  // The killed job's model is still there to be completed, even by a job whose own export is withheld.
+  succeed(1, brief + "-x 2 --stop-after 1 --export target");
+  succeed(1, brief + "--export wanted --seed 1");
+  EXPECT_TRUE(get(folder / "target/model.safetensors") == get(folder / "wanted/model.safetensors"));
 }
 
 TEST_F(Outputs, ASampleCannotDriveTheTerminal) {

@@ -6,9 +6,9 @@
 #include <csignal>
 #include <thread>
 
+#include "src/checkpoint/checkpoint.h"
 #include "src/data/text.h"
 #include "src/data/vocabulary.h"
-#include "src/store/checkpoint.h"
 
 bool eventually(const std::function<bool()>& condition) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(240);

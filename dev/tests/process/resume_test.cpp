@@ -34,13 +34,52 @@ TEST_F(Resume, FromAnotherFolderOrFromNothing) {
   EXPECT_EQ(listing("run/checkpoints"), (Names{"step_00000004", "step_00000006"}));
 }
 
+TEST_F(Resume, InAFolderThatHasMovedWithItsData) {
+  prepare("run [1]/data", "word");
+  const std::string flags = small_on_tokens + R"(-x 6 -i 'run \[1]/data/t*.bin' -j 'run [1]/data/val.bin' )";
+  succeed(1, flags + "-o straight");
+  succeed(1, flags + "-o 'run [1]' --stop-after 1 -n 0");
+  fs::rename(folder / "run [1]", folder / "run [2]");
+  succeed(2, "-o 'run [2]' --resume -n 9 --stop-after 3");
+
+  // A checkpoint that is copied out by itself still finds the data.
+  fs::copy(folder / "run [2]/checkpoints/step_00000003", folder / "alone", fs::copy_options::recursive);
+  succeed(1, "--resume-from alone -o branch");
+  fs::rename(folder / "run [2]", folder / "moved");
+  EXPECT_FALSE(has(succeed(2, "-o moved --resume"), "changed"));
+  EXPECT_EQ(results("moved"), results("straight"));
+}
+
+TEST_F(Resume, AConstantScheduleWarmsUpOnlyIfAsked) {
+  const auto rates = [&](const std::string& out) {
+    std::vector<double> all;
+    for (const Json& step : events(out, "step")) all.push_back(step["lr"]);
+    return all;
+  };
+  const std::string flags = small + "-x 40 -l 0.5 -v 0 --stop-after 1 ";
+  succeed(1, flags + "-k constant -u 4 -o asked");
+  succeed(1, "-o asked --resume --stop-after 2");
+  EXPECT_EQ(rates("asked"), (std::vector{0.125, 0.25}));
+
+  succeed(1, flags + "-k constant -o plain");
+  EXPECT_EQ(events("plain", "start").at(0)["settings"]["warmup"], 0);
+  succeed(1, "-o plain --resume -k cosine --stop-after 2");
+  succeed(1, "-o plain --resume -k constant --stop-after 3");
+  succeed(1, "-o plain --resume -u 8 --stop-after 4");
+  EXPECT_EQ(rates("plain"), (std::vector{0.5, 0.25, 0.5, 0.25}));
+  succeed(1, "-o plain --resume -k cosine --stop-after 5");
+  succeed(1, "-o plain --resume -k constant --stop-after 6");
+  succeed(1, "-o plain --resume -u 8 --stop-after 7");
+  EXPECT_EQ(rates("plain").back(), 0.4375);
+}
+
 TEST_F(Resume, ChangesAreAnnouncedOrRefused) {
   succeed(2, small + "-x 4 -n 1 --keep 0 --pause-to-save -o run");
   EXPECT_EQ(listing("run/checkpoints").size(), 4U);
   const std::string before = get(folder / "run/metrics.jsonl");
   EXPECT_TRUE(has(refusal(2, small + "-o run"), "already holds checkpoints"));
-  EXPECT_TRUE(has(refusal(2, "-o run --resume --width 12"), "the checkpoint has --width 9, not 12"));
-  EXPECT_TRUE(has(refusal(2, "-o run --resume -e d6"), "cannot change the model's shape"));
+  EXPECT_TRUE(has(refusal(2, "-o run --resume --width 12"), "have --width 9, and this run would have --width 12"));
+  EXPECT_TRUE(has(refusal(2, "-o run --resume -e d6"), "shape cannot change"));
   EXPECT_EQ(get(folder / "run/metrics.jsonl"), before);
 
   put(folder / "text.txt", "New" + get(folder / "text.txt"));

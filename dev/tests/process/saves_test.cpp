@@ -2,7 +2,7 @@
 #include <csignal>
 
 #include "dev/tests/process/process.h"
-#include "src/store/checkpoint.h"
+#include "src/checkpoint/checkpoint.h"
 
 namespace {
 
@@ -63,7 +63,7 @@ TEST_F(Saves, AWriterThatIsManyStepsBehindWritesTheFilesOfAPausingSave) {
   }
 }
 
-// At this rate the loss leaps about, so the next step's loss does not always show that the saved weights are sound.
+// At this rate the loss leaps about, so a good step does not always leave sound weights.
 TEST_F(Saves, TheWeightsOfATroubledRunAreJudgedAsAPausingSaveJudgesThem) {
   begin_twice(quiet + "-x 60 --warmup 60 -l 3 -n 1 --keep-every 1");
   const Outcome paused = run(2, "--resume --stop-after 20 --pause-to-save -o paused");
@@ -108,13 +108,13 @@ TEST_F(Saves, ThatTheDiskIsTheLimitIsSaidOnce) {
   EXPECT_EQ(occurrences(succeed(2, quiet + "-x 5 -n 1", fault("FAULT_SLOW=60")), "The disk is the limit"), 1);
 }
 
-TEST_F(Saves, TheLastSaveSupersedesOneInFlight) {
+TEST_F(Saves, TheLastSaveWaitsForOneInFlight) {
   const std::string flags = quiet + "-x 7 -n 4 --keep 0";
   ASSERT_TRUE(start_and_hold(2, flags, "step_00000004/rank_00001"));
-  ASSERT_TRUE(wait_until_said("step 4 is still being written, and gives way to that of step 7"));
+  ASSERT_TRUE(wait_for_step("run", 7));
   EXPECT_EQ(release_and_finish().status, 0);
-  EXPECT_EQ(listing("run/checkpoints"), std::vector<std::string>{"step_00000007"});
-  EXPECT_EQ(logged_steps(), Steps{7});
+  EXPECT_EQ(saved_steps("run"), (Steps{4, 7}));
+  EXPECT_EQ(logged_steps(), (Steps{4, 7}));
   succeed(1, flags + " -o straight");
   EXPECT_EQ(results("run"), results("straight"));
 }
@@ -124,29 +124,22 @@ TEST_F(Saves, SoDoesTheSaveAfterASignal) {
   ASSERT_TRUE(start_and_hold(2, quiet + "-x 20 -n 4", "step_00000004/rank_00000"));
   ASSERT_TRUE(wait_until_said("The disk is the limit"));
   send_signal(pid_of(1), SIGTERM);
-  ASSERT_TRUE(wait_until_said("gives way to that of step 8"));
   EXPECT_TRUE(has(release_and_finish().out, "Stopped and saved"));
-  EXPECT_EQ(listing("run/checkpoints"), std::vector<std::string>{"step_00000008"});
+  EXPECT_EQ(logged_steps(), (Steps{4, 8, 9}));
   succeed(1, "-o run --resume");
   succeed(1, quiet + "-x 20 -o straight");
   EXPECT_EQ(results("run"), results("straight"));
 }
 
-TEST_F(Saves, IfTheLastSaveFailsTheSupersededOneIsWrittenAfterAll) {
+TEST_F(Saves, IfTheLastSaveFailsTheOneBeforeIsWhole) {
   ASSERT_TRUE(start_and_hold(2, quiet + "-x 7 -n 4", "step_00000004/rank_00001", "FAULT_FULL=step_00000007"));
-  ASSERT_TRUE(wait_until_said("gives way"));
+  ASSERT_TRUE(wait_for_step("run", 7));
   const Outcome outcome = release_and_finish();
   EXPECT_EQ(outcome.status, 1);
   EXPECT_EQ(occurrences(outcome.err, "step 7 was not saved"), 1) << outcome.err;
   EXPECT_TRUE(has(succeed(1, "-o run --resume"), "step_00000004"));
   succeed(1, quiet + "-x 7 -o straight");
   EXPECT_EQ(results("run"), results("straight"));
-}
-
-// The one sync of a shard takes longer than the time after which a save would be given up.
-TEST_F(Saves, AMilestoneIsNotSuperseded) {
-  succeed(1, quiet + "-x 5 --keep-every 4 -o run", fault("FAULT_SLOW=600 FAULT_PATH=4/rank_"));
-  EXPECT_EQ(saved_steps("run"), (Steps{4, 5}));
 }
 
 // Step 9 has been read when the file is cut, so step 10 fails, while the slow save of step 8 is in flight.

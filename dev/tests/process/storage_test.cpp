@@ -13,6 +13,34 @@ TEST_F(Storage, AMilestoneStaysOne) {
   EXPECT_EQ(saved_steps("run"), (Steps{5, 10, 12, 18, 40}));
 }
 
+TEST_F(Storage, ARefusalChangesNothing) {
+  succeed(1, small + "-x 1000 -n 2 -o run --stop-after 4");
+  const std::string snapshot = "find run -type f ! -name .lock | sort | xargs cksum", before = shell(snapshot).out;
+  EXPECT_TRUE(has(refusal(1, "-o run --resume --keep-every 1", 2, fault("FAULT_FREE=1000000")), "too little"));
+  EXPECT_EQ(shell(snapshot).out, before);
+}
+
+TEST_F(Storage, TheBestCheckpointStaysAndIsNamed) {
+  succeed(1, small + "-x 100 -l 0.02 --keep 1 -o run --export model");
+  const auto before = contents("model");
+  const std::string out = succeed(2, "-o run --resume -x 200 -k constant -l 0.3 --export model");
+  const std::vector<Json> losses = events("run", "val");
+  ASSERT_GT(losses.back()["loss"], losses.at(2)["loss"]);
+  EXPECT_EQ(saved_steps("run"), (Steps{100, 200}));
+  EXPECT_TRUE(has(out, "run/checkpoints/step_00000100 has the lowest validation loss"));
+  EXPECT_FALSE(contents("model") == before);
+
+  // The manifest knows its loss without the metrics. A loss on other windows does not compete with it.
+  fs::remove(folder / "run/metrics.jsonl");
+  EXPECT_FALSE(has(succeed(1, "-o run --resume -x 201 -l 0 --val-batches 1"), "lowest"));
+  EXPECT_EQ(saved_steps("run"), (Steps{100, 201}));
+}
+
+TEST_F(Storage, TheDiskMustHoldTheBestCheckpointToo) {
+  EXPECT_TRUE(has(refusal(1, "--keep 1 -n 1 -v 0", 2, fault("FAULT_FREE=12000000")), "too little for 2 checkpoints"));
+  EXPECT_TRUE(has(refusal(1, "--keep 1 -n 1", 2, fault("FAULT_FREE=12000000")), "too little for 3 checkpoints"));
+}
+
 TEST_F(Storage, MilestonesAreSavedWhereNothingElseIs) {
   succeed(2, small + "-x 25 -n 0 --keep-every 10 -o run");
   EXPECT_EQ(saved_steps("run"), (Steps{10, 20}));

@@ -1,7 +1,7 @@
 // What a run computes, prints and writes.
 #include "dev/tests/process/process.h"
 #include "src/data/text.h"
-#include "src/store/safetensors.h"
+#include "src/hf/safetensors.h"
 
 namespace {
 
@@ -109,8 +109,7 @@ TEST_F(Memory, ResidentMemoryFallsAsPlanned) {
 TEST_F(Memory, ShardingTrainsWhatDoesNotFitUnsharded) {
   const std::string cap = "ulimit -d 300000";
   EXPECT_TRUE(has(refusal(4, deep + "-x 1 -z 0", 2, cap), "refused"));
-  EXPECT_TRUE(
-      has(refusal(4, deep + "-x 1 -z 0 --memory-limit 120MB", 2, cap), "--stage 3 is the lowest stage that fits"));
+  EXPECT_TRUE(has(refusal(4, deep + "-x 1 -z 0 --memory-limit 120MB", 2, cap), "It fits with --stage 3."));
   succeed(4, deep + "-x 1 -z 3 --memory-limit 120MB", cap);
 }
 
@@ -124,7 +123,7 @@ TEST_F(Training, ExportThenImportIsExact) {
   EXPECT_EQ(events("second", "sample").at(0)["text"], events("first", "sample").at(0)["text"]);
   EXPECT_TRUE(get(folder / "again/model.safetensors") == get(folder / "model/model.safetensors"));
   EXPECT_TRUE(has(refusal(2, "-e model --export model -i text.txt"), "would be overwritten"));
-  EXPECT_TRUE(has(refusal(2, "-e model --width 12"), "--width 12 cannot apply"));
+  EXPECT_TRUE(has(refusal(2, "-e model --width 12"), "would have --width 12"));
 }
 
 TEST_F(Training, TokenFilesTrainLikeTheSameBytes) {

@@ -69,7 +69,6 @@ def test_it_trains_on_all_of_a_text_and_transformers_opens_the_result(commands, 
 
 def test_the_best_epoch_is_exported_and_a_useless_run_says_so(commands, tmp_path, on_bytes):
     (tmp_path / "other.txt").write_text("e0123t4567" * 20)  # Learning the story makes this less likely.
-    commands.train("--model", "bytes", "--steps", 1, "--generate", 0, "--export", "kept")  # Another run's model.
     words = (*on_bytes, "--val-data", "other.txt", "--lr", "1e-2", "--epochs", 4, "--export", "kept")
     output = commands.output(*words)
     losses = val_losses(commands)
@@ -79,12 +78,26 @@ def test_the_best_epoch_is_exported_and_a_useless_run_says_so(commands, tmp_path
     assert "No epoch beat the model that the run started from" in output
     assert saved_steps(tmp_path / "run") == [9, 36]
     best = hash_of(commands, "run/checkpoints/step_00000009")
-    assert hash_of(commands, "kept") == best != commands.events("run")["end"][-1]["weights_hash"]
+    end = commands.events("run")["end"][-1]
+    assert hash_of(commands, "kept") == best != end["weights_hash"]
 
-    # That run took two jobs. Without checkpoints it takes one, and has only its last epoch to export.
-    output = commands.output(*words, "--out", "whole", "-n", 0)
-    assert commands.events("whole")["end"][-1]["state_hash"] == commands.events("run")["end"][-1]["state_hash"]
-    assert "kept holds epoch 4" in output
+    assert len(commands.events("run")["start"]) == 1
+
+    # Neither a stop at once nor a stop a little later puts the last epoch in its place.
+    kept = (tmp_path / "kept" / "config.json").read_text()
+    for stop in (36, 37):
+        commands.output(*words, "--resume", "--epochs", 5, "--stop-after", stop)
+        assert (tmp_path / "kept" / "config.json").read_text() == kept
+
+    # A run that has not helped replaces no other run's model.
+    errors = commands.finish(*words, "--out", "worse", "--seed", 1, status=1)[1]
+    assert "better than its start" in errors
+    assert (tmp_path / "kept" / "config.json").read_text() == kept
+
+    # Without checkpoints, a run has only its last epoch to export.
+    output = commands.output(*words, "--out", "whole", "-n", 0, "--export", "last")
+    assert commands.events("whole")["end"][-1]["state_hash"] == end["state_hash"]
+    assert "last holds epoch 4" in output
     assert "At epoch 1 it was" in output
 
 

@@ -52,8 +52,8 @@ def test_each_flag_reaches_its_program():
     ours = ["--epochs=5", "--no-pack", "-o", "run", "--val-data", "val.jsonl"]
     for_train = ["-t", "256", "-x", "-1", "--lr=1e-3", "--keep-every", "7", "--val-every", "3", "-b2"]
     arguments = parse_arguments(["model", "data", *for_train, "--field", "my body", *ours, "--chat"])
-    assert (arguments.epochs, arguments.pack, arguments.export) == (5, False, "run/model")
+    assert (arguments.epochs, arguments.pack, arguments.out) == (5, False, "run")
     assert (arguments.prepare_flags, arguments.val_data) == (["--chat", "--field=my body"], ["val.jsonl"])
     assert arguments.train_flags == for_train
-    assert (arguments.given.seq_len, arguments.given.micro_batch, arguments.given.keep_every) == (256, 2, "7")
-    assert parse_arguments(["model", "data", "-j", "val.bin"]).train_flags == ["--val-data", "val.bin"]
+    assert (arguments.given.seq_len, arguments.given.micro_batch) == (256, 2)
+    assert parse_arguments(["model", "data", "-j", "val.bin"]).val_tokens() == "val.bin"

@@ -6,6 +6,8 @@ import sys
 import torch
 from tokenizers import Tokenizer
 
+from train_gpt_tools.command import printable
+
 GENERATE = "scripts/generate.py"
 
 
@@ -23,8 +25,15 @@ def asked(question):
 
 
 def lines(*texts):
-    """As they are read back from a file of text."""
-    return "".join(f"{text}\n" for text in texts).replace("\r\n", "\n").replace("\r", "\n")
+    """A random model writes control characters too."""
+    return "".join(f"{printable(text)}\n" for text in texts)
+
+
+def test_a_model_that_learned_escapes_cannot_drive_the_terminal(commands, tmp_path):
+    (tmp_path / "red.txt").write_text("a\x1b[31m" * 200)
+    sizes = ("--layers", 1, "--width", 16, "--context", 16, "-d", 64, "-x", 60, "-l", 0.02, "-g", 0)
+    commands.train(*sizes, "-i", "red.txt", "--export", "red")
+    assert commands.output(GENERATE, "red", "--prompt", "a", "--max-tokens", 5) == "a\\x1b[31m\n"
 
 
 def test_a_model_without_a_template_continues_the_prompt(commands, model_folder, small_model):

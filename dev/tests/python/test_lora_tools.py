@@ -51,6 +51,7 @@ def test_a_base_model_learns_to_stop_in_peft_and_in_generate(commands, tmp_path,
 def test_both_exports_hold_the_best_epoch_after_a_resume_with_a_moved_base(commands, tmp_path, on_bytes):  # noqa: F811
     (tmp_path / "other.txt").write_text("e0123t4567" * 20)  # Learning the story makes this less likely.
     flags = (*on_bytes[2:], "--val-data", "other.txt", "--lora-rank", 2, "--epochs", 2)
+    edit_json(tmp_path / "bytes" / "config.json", transformers_version="5.0.0")  # A run holds only our own exports.
     commands.output(FINETUNE, "bytes", *flags, "--stop-after", 10)
     assert "did not start with --adapter" in commands.refusal(FINETUNE, "bytes", *flags, "--resume", "--adapter", "a")
     (tmp_path / "bytes").rename(tmp_path / "moved")
@@ -74,8 +75,12 @@ def test_a_hub_model_is_not_copied_and_the_adapter_has_its_name(commands, tmp_pa
     (tmp_path / "story.txt").write_text(sample_file.read_text()[:3000])
     words = (FINETUNE, "some/model", "story.txt", *ON_CPU, "--lora-rank", 2, "--steps", 2, "--out", "run")
     commands.output(*words, "--stop-after", 1)
-    in_hub_cache(commands, cached, "some/model", "2" * 40)  # As if the cache was cleared, and filled again.
-    commands.output(*words, "--resume")
+    # As if the download was cut short. The hub's client would fetch the rest, and here it finds that in its cache.
+    again = in_hub_cache(commands, shutil.copytree(cached, tmp_path / "again"), "some/model", "2" * 40)
+    (cached / "model.safetensors").unlink()
+    commands.output(*words, "--resume", "--steps", 3, "--stop-after", 2)
+    shutil.move(again, tmp_path / "copy")  # Without the cache and the network, a folder will do.
+    commands.output(FINETUNE, "copy", *words[2:], "--resume", "--steps", 3)
     assert not (tmp_path / "run" / "base").exists()
     assert (
         json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["base_model_name_or_path"]

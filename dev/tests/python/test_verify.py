@@ -221,4 +221,4 @@ def test_an_interruption_while_the_launcher_starts_ends_it_too(monkeypatch):
             launch.train(1, [])
     finally:
         signal.signal(signal.SIGINT, earlier)
-    assert started[0].poll() == -signal.SIGUSR1
+    assert started[0].poll() == -signal.SIGKILL

@@ -25,7 +25,7 @@ inline Values llama_logits(const Weights& weights, const ModelConfig& model, i64
   for (i64 l = 0; l < model.layers; ++l) {
     const std::string h = "model.layers." + std::to_string(l) + ".";
     const Values qkv = rotary(project(norm(x, h + "input_layernorm"), h + "self_attn.qkv_proj", C),
-                              turns(T, shape.D, model.rope.theta), shape, optional(h + "self_attn.q_norm.weight"),
+                              rope_table(T, shape.D, model.rope.theta), shape, optional(h + "self_attn.q_norm.weight"),
                               optional(h + "self_attn.k_norm.weight"), model.norm_epsilon);
     x = add(x, project(attention(qkv, shape), h + "self_attn.o_proj", shape.H * shape.D));
     const Values gate_up = project(norm(x, h + "post_attention_layernorm"), h + "mlp.gate_up_proj", C);

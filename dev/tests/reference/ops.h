@@ -86,7 +86,7 @@ inline Values swiglu(const Values& in, i64 F) {
 }
 
 // The table that Rotary takes, for the default kind of rotary positions.
-inline Values turns(i64 T, i64 D, double theta) {
+inline Values rope_table(i64 T, i64 D, double theta) {
   Values table(T * D);
   for (i64 t = 0; t < T; ++t) {
     for (i64 i = 0; i < D / 2; ++i) {
@@ -99,10 +99,10 @@ inline Values turns(i64 T, i64 D, double theta) {
 }
 
 // With empty weights, the heads are not normalised.
-inline Values rotary(Values qkv, const Values& turns, const AttentionShape& s, const Values& q_weight = {},
+inline Values rotary(Values qkv, const Values& rope_table, const AttentionShape& s, const Values& q_weight = {},
                      const Values& k_weight = {}, double epsilon = 0) {
   for (i64 row = 0; row < s.B * s.T; ++row) {
-    const double *cos = &turns[row % s.T * s.D], *sin = cos + s.D / 2;
+    const double *cos = &rope_table[row % s.T * s.D], *sin = cos + s.D / 2;
     for (i64 h = 0; h < s.H + s.K; ++h) {
       double* head = &qkv[(row * (s.H + 2 * s.K) + h) * s.D];
       Values x(head, head + s.D);
@@ -123,7 +123,7 @@ inline double log_sum_exp(const double* values, i64 count) {
   return largest + std::log(sum);
 }
 
-inline Values attention(const Values& qkv, const AttentionShape& s, Values* log_sums = nullptr) {
+inline Values attention(const Values& qkv, const AttentionShape& s, Values* logsumexp = nullptr) {
   const i64 C = s.H * s.D;
   Values out(s.B * s.T * C), scores(s.T);
   for (i64 b = 0; b < s.B; ++b) {
@@ -137,7 +137,7 @@ inline Values attention(const Values& qkv, const AttentionShape& s, Values* log_
           scores[u] /= std::sqrt(s.D);
         }
         const double log_sum = log_sum_exp(scores.data(), t + 1);
-        if (log_sums) log_sums->push_back(log_sum);
+        if (logsumexp) logsumexp->push_back(log_sum);
         for (i64 u = 0; u <= t; ++u) {
           const double weight = std::exp(scores[u] - log_sum);
           for (i64 d = 0; d < s.D; ++d) out[(b * s.T + t) * C + h * s.D + d] += weight * part(2, u)[d];

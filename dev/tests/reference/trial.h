@@ -3,7 +3,8 @@
 
 #include "dev/tests/reference/model.h"
 #include "kernels/floats.h"
-#include "src/start/defaults.h"
+#include "src/fsdp/state.h"
+#include "src/setup/defaults.h"
 #include "src/train/backend.h"
 #include "src/train/sampler.h"
 
@@ -20,8 +21,8 @@ inline Settings awkward_settings(DeviceKind device) {
   s.optimizer.clip = 0.05;
   s.sampling.generate = 8;
   s.device.threads = 1;
-  complete_batch(s);
-  complete_schedule(s, 0);
+  s.data = completed_batch(s);
+  s.optimizer = completed_schedule(s, 0);
   return s;
 }
 
@@ -39,7 +40,7 @@ inline Settings as_llama(Settings s) {
              .rope = {.theta = 30},
              .head_size = 6,
              .qkv_bias = true,
-             .mix_bias = true,
+             .out_bias = true,
              .mlp_bias = true,
              .head_norms = true};
   return s;

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "dev/tests/scratch.h"
-#include "src/cli/flags.h"
+#include "src/setup/flags.h"
 
 namespace {
 

@@ -67,7 +67,8 @@ TEST(Elementary, NothingThatTrainsCallsALibrarysOwnVersion) {
   for (const char* folder : {"src", "kernels"}) {
     for (const auto& entry : fs::recursive_directory_iterator(folder)) {
       const std::string path = entry.path();
-      const bool only_prints = path.starts_with("src/report/") || path == "src/base/words.h";
+      const bool only_prints =
+          path.starts_with("src/log/") || path == "src/run/header.cpp" || path == "src/base/words.h";
       if (!entry.is_regular_file() || only_prints || path.starts_with("kernels/cuda/")) continue;
       const std::string text = get(path);
       for (const std::string& call : calls) EXPECT_EQ(occurrences(text, call), 0) << path << " has " << call;

@@ -1,5 +1,5 @@
 // Layouts, plans and their diagnoses, schedules, and the arithmetic that must not depend on who does it.
-#include "src/train/plan.h"
+#include "src/plan/plan.h"
 
 #include <regex>
 
@@ -7,8 +7,9 @@
 #include "kernels/cuda/workspace.h"
 #include "src/fsdp/optimizer.h"
 #include "src/model/lora.h"
-#include "src/start/defaults.h"
-#include "src/train/advice.h"
+#include "src/plan/advice.h"
+#include "src/setup/defaults.h"
+#include "src/setup/flags.h"
 
 namespace {
 
@@ -18,7 +19,7 @@ Settings sized(const ModelConfig& shape, i64 B, Precision precision = Precision:
   settings.device.kind = DeviceKind::cuda;
   settings.sharding.precision = precision;
   settings.data.micro_batch = B;
-  complete_batch(settings);
+  settings.data = completed_batch(settings);
   return settings;
 }
 
@@ -78,7 +79,7 @@ TEST(Plan, ThirteenBillionOnEightRanks) {
   const double expected[] = {12, 5, 3.25, 1.5};
   for (i64 stage = 0; stage <= 3; ++stage) {
     const Plan plan = plan_at(settings, stage, 8);
-    EXPECT_NEAR(static_cast<double>(plan.bytes.lasting()) / plan.parameters, expected[stage], 1e-3);
+    EXPECT_NEAR(static_cast<double>(plan.bytes.state()) / plan.parameters, expected[stage], 1e-3);
   }
   settings.sharding.reduce = Reduce::native;
   EXPECT_EQ(plan_at(settings, 2, 8).wire_bytes, plan_at(settings, 0, 8).wire_bytes);
@@ -106,11 +107,10 @@ TEST(Plan, DiagnosesWhatIsTooLarge) {
     return diagnose(settings, ranks, {static_cast<i64>(gigabytes * 1e9), "here"});
   };
   EXPECT_EQ(verdict("d12", 64, 0, 1, 80), "");
-  EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 80), "--stage 1 is the lowest"));
-  EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 45), "--stage 2 is the lowest"));
-  EXPECT_TRUE(has(verdict("d84", 1, 3, 1, 80), "--stage 3 on 4 ranks"));
-  EXPECT_TRUE(has(verdict("d48", 64, 3, 8, 80),
-                  "sharding will not help with those: --micro-batch 16 fits, and so does --recompute block"));
+  EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 80), "fits with --stage 1."));
+  EXPECT_TRUE(has(verdict("d72", 1, 0, 8, 45), "fits with --stage 2."));
+  EXPECT_TRUE(has(verdict("d84", 1, 3, 1, 80), "It fits on 4 ranks"));
+  EXPECT_TRUE(has(verdict("d48", 64, 3, 8, 80), "fits with --micro-batch 16."));
   EXPECT_TRUE(has(verdict("gpt3:c12288", 1, 3, 1024, 16), "tensor parallelism"));
   EXPECT_TRUE(has(verdict("gpt3:c12288", 4, 3, 8, 80), "--recompute block --micro-batch 1 on"));
 }
@@ -187,8 +187,7 @@ TEST(Plan, TheAdviceKeepsToTheUsersCards) {
   Settings settings = sized(named_model("llama:8b").value(), 4);
   settings.data.seq_len = 8192;
   const std::string advice = diagnose(settings, 2, {80'000'000'000 - library_allowance(2), "here"});
-  EXPECT_TRUE(has(advice, "same ranks, it fits with --recompute block --micro-batch 2 --precision bf16-lean."))
-      << advice;
+  EXPECT_TRUE(has(advice, "It fits with --recompute block --micro-batch 2 --precision bf16-lean.")) << advice;
 }
 
 TEST(Plan, EachPieceOfAdviceFits) {
@@ -229,17 +228,13 @@ TEST(Plan, EachPieceOfAdviceFits) {
     }
     if (names_no_flag) continue;
 
-    // Advice that offers a choice must be right about each.
-    const size_t second = advice.find("and so does");
-    for (const std::string& piece : {advice.substr(0, second), advice.substr(second == advice.npos ? 0 : second)}) {
-      Settings settings = given;
-      i64 ranks = given_ranks;
-      follow(piece, settings, ranks);
-      EXPECT_EQ(settings.data.batch_tokens % settings.data.micro_batch_tokens(), 0);
-      EXPECT_TRUE(fits_cards(settings, ranks, card));
-    }
-    for (const char* kind : {"lowest stage", "will not help", "so does", "bf16-lean", "--attention own", "state is too",
-                             "Both the", "--seq-len"})
+    Settings settings = given;
+    i64 ranks = given_ranks;
+    follow(advice, settings, ranks);
+    EXPECT_EQ(settings.data.batch_tokens % settings.data.micro_batch_tokens(), 0);
+    EXPECT_TRUE(fits_cards(settings, ranks, card));
+    for (const char* kind : {"with --stage", "with --micro-batch", "with --recompute block.", "bf16-lean",
+                             "--attention own", "--stage 3 on", "--micro-batch 1 on", "--seq-len"})
       kinds[kind] += has(advice, kind) ? 1 : 0;
   }
   for (const auto& [kind, count] : kinds) EXPECT_GT(count, 0) << kind;
@@ -266,7 +261,8 @@ TEST(Schedule, FollowsTheFormulas) {
   EXPECT_DOUBLE_EQ(rate(Schedule::cosine, 11), 2);
   EXPECT_DOUBLE_EQ(rate(Schedule::cosine, 61), 1.1);
   EXPECT_DOUBLE_EQ(rate(Schedule::linear, 36), 1.55);
-  EXPECT_DOUBLE_EQ(rate(Schedule::constant, 1), 2);
+  EXPECT_DOUBLE_EQ(rate(Schedule::constant, 1), 0.2);
+  EXPECT_DOUBLE_EQ(rate(Schedule::constant, 110), 2);
   EXPECT_DOUBLE_EQ(rate(Schedule::wsd, 89), 2);
   EXPECT_DOUBLE_EQ(rate(Schedule::wsd, 100), 0.2 + 1.8 * (1 - std::sqrt(0.5)));
 }

@@ -1,9 +1,9 @@
 // The readers of safetensors files and manifests, on files that are cut, mislabelled or crafted.
 #include "dev/tests/scratch.h"
-#include "src/cli/flags.h"
+#include "src/checkpoint/manifest.h"
+#include "src/hf/safetensors.h"
 #include "src/model/family.h"
-#include "src/store/manifest.h"
-#include "src/store/safetensors.h"
+#include "src/setup/saved_settings.h"
 
 namespace {
 
@@ -68,7 +68,8 @@ TEST_F(Store, CraftedManifestsAreRefused) {
     json["checksum"] = checksum(json.dump());
     return error_of([&] {
       const Checkpoint checkpoint{"", parse_manifest("manifest.json", json.dump())};
-      checkpoint.require_cover(make_layout(restore_settings("manifest.json", checkpoint.manifest.settings).model, 1));
+      checkpoint.require_cover(
+          make_layout(restore_settings("manifest.json", ".", checkpoint.manifest.settings).settings.model, 1));
     });
   };
   EXPECT_EQ(refusal("/step", 4), "(no error)");

@@ -4,6 +4,7 @@ import glob
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from train_gpt_tools.data.presets import PRESETS
 from train_gpt_tools.models import hub
 
 RECORD = "prepared.json"  # Lists the files that we wrote, which are the only ones that a later run may replace.
+
+RUN_MARKS = (".finetune.lock", "train_gpt_run.json")
+RUN_FILES = r"metrics(\.\d+)?\.jsonl|(finetune|train_gpt_run)\.json|checkpoints|base_[0-9a-f]{16}"
+FINETUNE_MARK = ".finetune"  # In each folder that finetune has made inside a run's.
 
 
 @cache
@@ -35,14 +40,35 @@ def earlier_result(folder: Path) -> list[str]:
     return [name for name in present if name in ours]
 
 
+@cache
+def _is_output_of_a_run(path: Path, root: Path) -> bool:
+    """A run's folder below `root` is so as a whole. If `root` is that folder, it may hold the user's data too."""
+    if path in (root, path.parent):
+        return False
+    is_in_a_run = any((path.parent / mark).exists() for mark in RUN_MARKS)
+    if is_in_a_run and (path.parent != root or re.fullmatch(RUN_FILES, path.name) or (path / FINETUNE_MARK).exists()):
+        return True
+    return path.name in _exported_in(path.parent) or _is_output_of_a_run(path.parent, root)
+
+
+@cache
+def _exported_in(folder: Path) -> frozenset[str]:
+    for record in ("config.json", "train_gpt_export.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return frozenset({record, *json.loads((folder / record).read_bytes())["train_gpt_export"]["files"]})
+    return frozenset()
+
+
 def _matches(pattern: str) -> list[Path]:
-    """A name that exists is taken as it is, whatever brackets or stars it has. Globs pass over hidden files."""
+    """A name that exists is taken as it is, whatever brackets or stars it has. Globs pass over hidden files,
+    and over what runs have written."""
     path = Path(pattern)
     if path.exists() and not path.is_dir():
         return [path]
     whole = str(Path(glob.escape(pattern)) / "**") if path.is_dir() else pattern
     matches = sorted(glob.glob(whole, recursive=True))  # noqa: PTH207  Path.glob takes no absolute patterns.
-    if paths := [Path(match) for match in matches if not Path(match).is_dir()]:
+    root = path if path.is_dir() else next(filter(Path.is_dir, path.parents), path)
+    if paths := [one for one in map(Path, matches) if not one.is_dir() and not _is_output_of_a_run(one, root)]:
         return paths
     if path.is_dir():
         raise BadInput(f"{pattern} is a folder with no files in it.")

@@ -15,7 +15,6 @@ examples:
 import argparse
 import json
 import re
-import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,7 +22,7 @@ from itertools import chain
 from pathlib import Path
 
 from train_gpt_tools import command
-from train_gpt_tools.command import BadInput, printable
+from train_gpt_tools.command import BadInput, shell_words
 from train_gpt_tools.data import inputs, remote, row_output, stream_output
 from train_gpt_tools.data.job import Job, Result, source_name
 from train_gpt_tools.data.layouts import is_conversation
@@ -108,7 +107,7 @@ def parse_arguments() -> argparse.Namespace:
     if single and arguments.fields:
         raise BadInput("name the text with either --field or --fields, not both.")
     if len(set(single)) > 1:
-        joined = shlex.quote(",".join(single))
+        joined = shell_words(",".join(single))
         command.say(f"warning: only the last --field, {single[-1]}, is used. To join them, use --fields {joined}.")
     several = [name.strip() for name in (arguments.fields or "").split(",") if name.strip()]
     arguments.fields = tuple(several or single[-1:])
@@ -170,7 +169,7 @@ def write_files(job: Job, files: list[Path]) -> Result:
 
 def report(folder: Path, result: Result, prefix: str) -> None:
     for note in result.notes:
-        print(printable(note))
+        print(note)
     flags = []
     for split in ("train", "val"):
         own = [shard for shard in result.shards if shard.split == split]
@@ -183,7 +182,7 @@ def report(folder: Path, result: Result, prefix: str) -> None:
         print(f"{split}: {size} in {len(own)} file{'s' * (len(own) > 1)}")
         several = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder / (prefix + split))) + "*.bin"
         flags += [f"--{split}-data", several if len(own) > 1 else str(folder / own[0].name)]
-    print(f"Give train_gpt: {shlex.join(flags)}")
+    print(f"Give train_gpt: {shell_words(*flags)}")
 
 
 def main() -> None:

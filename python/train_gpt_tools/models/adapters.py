@@ -1,11 +1,10 @@
 """PEFT adapters. A user names one alone, in a model's place, or names its base and adds --adapter."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from train_gpt_tools.command import BadInput
+from train_gpt_tools.command import BadInput, shell_words
 from train_gpt_tools.models import hub
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -26,7 +25,7 @@ class Named:
 def _base_of(adapter: str, folder: Path) -> tuple[str, Path]:
     settings = hub.settings_in(folder, hub.ADAPTER_CONFIG)
     base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
-    advice = f"Name the base in its place, and add --adapter {shlex.quote(adapter)}."
+    advice = f"Name the base in its place, and add --adapter {shell_words(adapter)}."
     if not base or not isinstance(base, str):
         raise BadInput(f"{adapter} holds a PEFT adapter that does not name its base model. {advice}")
     if revision not in (None, "main") and not Path(base).is_dir():

@@ -11,11 +11,10 @@ examples:
 
 import argparse
 import json
-import shlex
 from pathlib import Path
 
 from train_gpt_tools import command
-from train_gpt_tools.command import BadInput
+from train_gpt_tools.command import BadInput, shell_words
 from train_gpt_tools.models import hub, hugging_face_model, llama_model, llmc_model
 from train_gpt_tools.models.gpt2 import Model
 from train_gpt_tools.models.llama_model import LlamaModel
@@ -80,7 +79,7 @@ def write_folder(model: Model | LlamaModel, folder: Path, source: str, chosen_to
             settings = ["generation_config.json"]
             hub.copy_files(hub.folder_with(source, settings), stage, settings)
     summary = model.sizes if isinstance(model, Model) else model
-    print(f"Wrote {folder}: {summary}. Give train_gpt: --model {shlex.quote(str(folder))}")
+    print(f"Wrote {folder}: {summary}. Give train_gpt: --model {shell_words(folder)}")
 
 
 def write_llmc(model: Model, path: Path, precision: str) -> None:

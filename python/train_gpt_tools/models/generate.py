@@ -11,7 +11,6 @@ examples:
 
 import argparse
 import os
-import shlex
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from train_gpt_tools import command
-from train_gpt_tools.command import BadInput, gist
+from train_gpt_tools.command import BadInput, gist, shell_words
 from train_gpt_tools.models.rendering import Message, render
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -73,7 +72,7 @@ def load(named: adapters.Named) -> tuple[Any, Any]:
     if not (folder / "config.json").is_file():
         for config in (Path(name, "model", "config.json"), Path(name, "adapter", hub.ADAPTER_CONFIG)):
             if config.is_file():
-                raise BadInput(f"{name} is a run. Name its export: {shlex.quote(str(config.parent))}")
+                raise BadInput(f"{name} is a run. Name its export: {shell_words(config.parent)}")
         raise BadInput(f"{name} has no config.json. Name a folder that train_gpt's --export wrote, or another model.")
     if not hub.has_tokenizer(folder):
         convert = command.spelled("convert")

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from train_gpt_tools.command import BadInput, gist
+from train_gpt_tools.command import BadInput, gist, shell_words
 
 GPT2 = "openai-community/gpt2"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -90,7 +89,7 @@ def refuse_adapter(model: str, folder: Path) -> None:
         base = settings_in(folder, ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
         raise BadInput(
             f"{model} holds a PEFT adapter for {base}. Merge the two first, with that model's folder as BASE: "
-            f"train_gpt --model BASE --adapter {shlex.quote(str(folder))} --steps 0 --export FOLDER"
+            f"train_gpt --model BASE --adapter {shell_words(folder)} --steps 0 --export FOLDER"
         )
 
 

@@ -1,14 +1,13 @@
 """Hugging Face GPT-2 folders. They are checked as they are read, and written in fp32."""
 
 import json
-import shlex
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from train_gpt_tools.command import BadInput
+from train_gpt_tools.command import BadInput, shell_words
 from train_gpt_tools.models import hub
 from train_gpt_tools.models.gpt2 import Model, Sizes, Tensor
 from train_gpt_tools.models.weight_files import Stored, bare_name, open_weights, write_weights
@@ -74,7 +73,7 @@ def read_config(source: str) -> dict[str, Any]:
         if (folder / "manifest.json").exists() or (folder / "checkpoints").exists():
             raise BadInput(
                 f"{source} holds a train_gpt checkpoint. Export it first: "
-                f"train_gpt --model {shlex.quote(source)} --steps 0 --export FOLDER"
+                f"train_gpt --model {shell_words(source)} --steps 0 --export FOLDER"
             )
         raise BadInput(f"{source} has no config.json. Name a Hugging Face model, or an llm.c model file.")
     return hub.settings_in(folder, "config.json")

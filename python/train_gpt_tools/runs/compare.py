@@ -9,7 +9,6 @@ Exit status: 1 if a run with ordered reduction differs from the baseline, or a r
 
 import argparse
 import os
-import shlex
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from train_gpt_tools import command
-from train_gpt_tools.command import BadInput, printable
+from train_gpt_tools.command import BadInput, printable, shell_words
 from train_gpt_tools.runs import launch
 from train_gpt_tools.runs.comparison import Trial, print_comparison
 from train_gpt_tools.runs.metrics import events_of
@@ -132,6 +131,6 @@ def main() -> int:
     print(file=sys.stderr)
     agree = print_comparison(trials)
     if finished := [str(trial.folder) for trial in trials if trial.is_finished]:
-        plot = shlex.join([*finished, "--out", str(out / "compare.png")])
-        print(printable(f"\nTo draw them:\n  {command.spelled('plot')} {plot}"))
+        plot = shell_words(*finished, "--out", out / "compare.png")
+        print(f"\nTo draw them:\n  {command.spelled('plot')} {plot}")
     return 0 if agree else 1

@@ -1,7 +1,8 @@
 """Fine-tunes a pretrained model on text or on conversations, and writes its best epoch as a Hugging Face folder.
 With LoRA it writes that epoch's adapter too.
 
-A new run claims its folder, prepares the data, chooses a batch, checks that it fits, fetches the weights and trains.
+A new run claims its folder, prepares the data, chooses a batch, checks that it fits, fetches the weights and starts
+one job of train_gpt, which keeps the best checkpoint and exports it.
 The modules named finetune_* beside this one each do one of those jobs.
 """
 
@@ -10,18 +11,27 @@ import math
 import sys
 import tempfile
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from train_gpt_tools.command import BadInput, printable
-from train_gpt_tools.data import batches
+from train_gpt_tools.command import BadInput
+from train_gpt_tools.data import batches, inputs
 from train_gpt_tools.runs import finetune_choices as choices
 from train_gpt_tools.runs import finetune_folder as folder
+from train_gpt_tools.runs import finetune_report as report
 from train_gpt_tools.runs import launch
 from train_gpt_tools.runs.finetune_arguments import Arguments, parse_arguments
-from train_gpt_tools.runs.finetune_epochs import Run, counted
-from train_gpt_tools.runs.finetune_inputs import Data, Model, make_data, open_model, with_weights
-from train_gpt_tools.runs.finetune_jobs import Trainer
+from train_gpt_tools.runs.finetune_inputs import (
+    Data,
+    Model,
+    conversations_in,
+    is_whole,
+    make_data,
+    open_model,
+    with_weights,
+)
+from train_gpt_tools.runs.finetune_report import counted
 
 ALL = 2**31 - 1  # As --val-batches. train_gpt stops at the end of the validation data.
 
@@ -37,13 +47,10 @@ class NewRun:
 
 
 @dataclass(frozen=True)
-class Start:
-    """How a run begins, or goes on."""
-
-    flags: list[object]  # For the first job.
-    record: folder.Record | None
-    settings: dict[str, Any]  # Of its plan.
-    base_flags: list[object]  # For every job.
+class Job:
+    flags: list[object]  # They lack --out and the exports.
+    is_lora: bool
+    epoch_steps: int | None
 
 
 def is_lora(settings: dict[str, Any]) -> bool:
@@ -64,8 +71,13 @@ def choose_batch(arguments: Arguments, model: Model, data: Data, device: str) ->
     return choices.text_batch(seq_len, given.micro_batch, given.batch_tokens), rows
 
 
-def saves_milestones(arguments: Arguments) -> bool:
-    return arguments.given.checkpoint_every != "0" and arguments.given.keep_every is None
+def users_flags(arguments: Arguments, device: str, chats: batches.Conversations | None) -> list[object]:
+    """Those for train_gpt, in a new run and in a resume alike. A batch of packed rows is rounded to whole rows."""
+    given = arguments.given
+    if not (chats and chats.is_packed and given.batch_tokens):
+        return [*arguments.train_flags]
+    batch = batches.conversations_batch(device, chats, given.micro_batch, given.batch_tokens)
+    return [*arguments.train_flags, "--batch-tokens", batch.tokens()]
 
 
 def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
@@ -80,17 +92,13 @@ def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
 
     rate = choices.learning_rate(shape["family"], shape["width"], epoch_steps, is_lora(shape))
     flags = [*data.flags, *batch.flags(), "--steps", steps, "--lr", rate]
-    flags += ["--val-every", epoch_steps, "--val-batches", ALL, "--keep", 1]
-    if saves_milestones(arguments):
-        flags += ["--keep-every", epoch_steps]
+    flags += ["--val-every", epoch_steps, "--val-batches", ALL, "--keep", 1, "--export-best"]
     if data.conversations:
         flags += ["--generate", 0]  # A sample without a question says nothing about a chat model.
     elif (asked := arguments.given.steps or "").isdecimal():
         # A few steps on a long text should not spend most of their time on validation.
         flags += ["--val-batches", max(8, int(asked) * batch.rows // batch.micro_batch)]
-    flags += arguments.train_flags
-    if data.conversations and data.conversations.is_packed and arguments.given.batch_tokens:
-        flags += ["--batch-tokens", batch.tokens()]  # The user's has been rounded to whole rows.
+    flags += users_flags(arguments, device, data.conversations)
     return NewRun(model, data, batch, epoch_steps, flags, launch.plan([*model.flags(), *flags], ranks))
 
 
@@ -103,7 +111,7 @@ def announce(run: NewRun) -> str:
         step = "about " + counted(round(run.batch.rows * chats.count / chats.rows), "conversation")
     how = f" with LoRA of rank {run.plan['settings']['lora_rank']}" if is_lora(run.plan["settings"]) else ""
     sentence = f"Fine-tuning{how} for {length}: {counted(steps, 'step')} of {step}, at a rate of {rate:g}."
-    return printable(f"{run.data.report}\n\n{sentence}".lstrip())
+    return f"{run.data.report}\n\n{sentence}".lstrip()
 
 
 def advice_on_longest(run: NewRun, ranks: int) -> str | None:
@@ -143,68 +151,83 @@ def show_plan(arguments: Arguments, device: str, ranks: int) -> int:
         print(flush=True)
         status = launch.train(1, [*run.model.flags(), "--ranks", ranks, *run.flags, "--plan"])
         if advice := advice_on_longest(run, ranks):
-            print(printable(f"\nThe {advice}"))
+            print(f"\nThe {advice}")
         return status
 
 
-def start(arguments: Arguments, device: str, ranks: int) -> Start:
-    run = set_up(arguments, device, ranks, arguments.out)
+def start(arguments: Arguments, device: str, ranks: int, out: Path) -> Job:
+    run = set_up(arguments, device, ranks, out)
     if advice := advice_on_longest(run, ranks):
         raise BadInput(f"the {advice}")
     if not run.plan["fits"]:
         raise BadInput(run.plan["problem"])  # train_gpt would say the same, but only after the download.
     print(announce(run), flush=True)
-    settings = run.plan["settings"]
-    weights = with_weights(run.model, arguments.out, is_lora(settings))
-    record = folder.Record(
+    with_lora = is_lora(run.plan["settings"])
+    weights = with_weights(run.model, out, with_lora)
+    folder.Record(
         model=folder.name_of(arguments.model),
         data=arguments.data,
-        checksum=folder.checksum_of([arguments.data]),
-        val_checksum=folder.checksum_of(arguments.val_data),
+        checksum=folder.checksum_of(inputs.files_named([arguments.data])),
+        val_checksum=folder.checksum_of(folder.val_files(arguments)),
         prepare_flags=arguments.prepare_flags,
         pack=arguments.pack is not False,
         epoch_steps=run.epoch_steps,
         batch_tokens=run.batch.tokens(),
-        prunes=saves_milestones(arguments),
         adapter=folder.name_of(arguments.adapter) if arguments.adapter else "",
-    )
-    if is_lora(settings):
-        record.base, record.base_name = str(weights.resolve()), run.model.name if run.model.is_on_hub() else ""
-    flags = ["--model", weights, *run.model.adapter_flags(), *run.flags]
-    return Start(flags, record, settings, base_flags(arguments, record))
+        tokens=run.data.folder_name,
+    ).write(out)
+    name = ["--base-name", run.model.name] if with_lora and run.model.is_on_hub() else []
+    return Job(["--model", weights, *name, *run.model.adapter_flags(), *run.flags], with_lora, run.epoch_steps)
 
 
-def base_flags(arguments: Arguments, record: folder.Record) -> list[object]:
-    """An adapter names its base as the user did. A base that has moved, or left the hub's cache, is found by MODEL."""
-    flags: list[object] = ["--base-name", record.base_name] if record.base_name else []
-    if record.has_lost_base() and not arguments.given.base and not arguments.plan:
-        try:
-            model = open_model(replace(arguments, adapter=None), arguments.out)
-        except BadInput as error:
-            raise BadInput(f"the run's base has left {record.base}, so MODEL must name it anew. But {error}") from None
-        flags += ["--base", with_weights(model, arguments.out, is_lora=True)]
-    return flags
+def find_base(arguments: Arguments, out: Path, old_place: str) -> Path:
+    """A base that has moved, or left the hub's cache, is found by MODEL."""
+    try:
+        return with_weights(open_model(replace(arguments, adapter=None), out), out, is_lora=True)
+    except BadInput as error:
+        raise BadInput(f"the run's base has left {old_place}, so MODEL must name it anew. But {error}") from None
 
 
-def resume(arguments: Arguments) -> Start:
+def resume(arguments: Arguments, device: str, out: Path) -> Job:
     if not arguments.resume:
-        raise BadInput(f"{arguments.out} already holds a run. Add --resume to continue it, or name another --out.")
-    record = folder.read_record(arguments.out)
-    folder.check_resume(arguments, record)
-    flags: list[object] = ["--resume"]
+        raise BadInput(f"{out} already holds a run. Add --resume to continue it, or name another --out.")
+    record = folder.read_record(out)
+    flags: list[object] = ["--resume", "--export-best"]
     if record and arguments.epochs:
         flags += ["--steps", arguments.epochs * record.epoch_steps]
-    flags += arguments.train_flags
-    of_base = base_flags(arguments, record) if record else []
-    settings = launch.plan([*of_base, *flags, "--out", arguments.out])["settings"]
+    if val := arguments.val_tokens():
+        flags += ["--val-data", val]
+    chats = conversations_in(out / (record.tokens or "tokens"), record.pack) if record else None
+    flags += users_flags(arguments, device, chats)
+    settings = launch.plan([*flags, "--out", out])["settings"]
+    base = settings.get("base_folder")
+    is_lost = bool(base) and not is_whole(Path(base))
+    is_renamed = bool(base and record and Path(record.model).is_absolute() and not Path(record.model).exists())
+    folder.check_resume(arguments, out, record, is_lost or is_renamed)
+    if record and record.prunes and settings["keep_every"] == record.epoch_steps:
+        flags.insert(0, "--keep-every=0")
+
     if record and arguments.epochs and arguments.given.steps is None:
         if settings["batch_tokens"] != record.batch_tokens:
             raise BadInput("the run's batch size has changed, and with it an epoch's steps. Use --steps, not --epochs.")
-        if settings["steps"] < max(folder.checkpoints(arguments.out)):
-            raise BadInput(f"the run in {arguments.out} is already past --epochs {arguments.epochs}.")
-    if record:
-        record.prunes = record.prunes and saves_milestones(arguments)
-    return Start(flags, record, settings, of_base)
+        if settings["steps"] < max(folder.saved_steps(out)):
+            raise BadInput(f"the run in {out} is already past --epochs {arguments.epochs}.")
+    if is_lost and not arguments.given.base and not arguments.plan:
+        flags += ["--base", find_base(arguments, out, base)]
+    return Job(flags, is_lora(settings), record.epoch_steps if record else None)
+
+
+def train(arguments: Arguments, job: Job, ranks: int, out: Path) -> int:
+    exports = {"--export": arguments.given.export or str(out / "model")}
+    if job.is_lora:
+        exports["--export-adapter"] = arguments.given.export_adapter or str(out / "adapter")
+    flags = [*job.flags, *chain.from_iterable(exports.items()), "--out", out]
+    status, is_stopped = launch.run_job(ranks, flags, watch=report.time_teller(out))
+    if status == 0 and is_stopped:
+        report.say_how_to_finish(out)
+    elif status == 0:
+        report.say_result(out, list(exports.values()), job.epoch_steps)
+    return status
 
 
 def main() -> int:
@@ -216,18 +239,12 @@ def main() -> int:
     if device == "cpu":
         # There an epoch takes far longer than its save, and a copy of the state would add two fifths to the memory.
         arguments.train_flags.append("--pause-to-save")
-    if arguments.plan and arguments.resume and folder.checkpoints(arguments.out):
-        flags = [*resume(arguments).flags, "--out", arguments.out, "--plan"]
+    if arguments.plan and arguments.resume and folder.saved_steps(out := Path(arguments.out or ".")):
+        flags = [*resume(arguments, device, out).flags, "--out", out, "--plan"]
         return launch.train(1, ["--ranks", ranks, *flags, *(["--json"] if arguments.json else [])])
     if arguments.plan:
         return show_plan(arguments, device, ranks)
 
-    with folder.claimed(arguments.out):
-        is_started = bool(folder.checkpoints(arguments.out))
-        first = resume(arguments) if is_started else start(arguments, device, ranks)
-        if first.record:
-            first.record.write(arguments.out)
-        trainer = Trainer(ranks)
-        with trainer.passing_on_stops():
-            steps, with_lora = first.settings["steps"], is_lora(first.settings)
-            return Run(arguments, trainer, first.record, steps, with_lora, first.base_flags).train(first.flags)
+    with folder.claimed(arguments.out) as out:
+        job = resume(arguments, device, out) if folder.saved_steps(out) else start(arguments, device, ranks, out)
+        return train(arguments, job, ranks, out)

@@ -3,7 +3,6 @@
 import argparse
 import re
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -56,23 +55,26 @@ class Arguments:
     val_data: list[str]
     epochs: int | None
     pack: bool | None  # None unless --pack or --no-pack is given.
-    out: Path
-    export: str
+    out: str | None
     resume: bool
     plan: bool
     json: bool
-    stop_after: int | None
-    trace_flags: list[str]  # For the first job of the run alone.
     prepare_flags: list[str]
-    train_flags: list[str]  # For every job of the run. They go last, because the last of a repeated flag counts.
+    train_flags: list[str]  # They go last, because the last of a repeated flag counts.
     given: argparse.Namespace  # Those of train_flags on which our own choices depend. The others are None.
 
+    def val_tokens(self) -> str | None:
+        """--val-data, if train_gpt can take it as it is. With --format, a .bin holds bare ids, which prepare reads."""
+        has_format = any(flag.startswith("--format=") for flag in self.prepare_flags)
+        is_ready = len(self.val_data) == 1 and self.val_data[0].endswith(".bin") and not has_format
+        return self.val_data[0] if is_ready else None
 
-def _count(flag: str, word: str | None, least: int = 1, advice: str = "") -> int | None:
+
+def _count(flag: str, word: str | None, advice: str = "") -> int | None:
     if word is None:
         return None
-    if not re.fullmatch(r"[0-9]{1,9}", word) or int(word) < least:
-        raise BadInput(f"{flag} takes a whole number from {least} up.{advice}")
+    if not re.fullmatch(r"[0-9]{1,9}", word) or int(word) < 1:
+        raise BadInput(f"{flag} takes a whole number from 1 up.{advice}")
     return int(word)
 
 
@@ -81,9 +83,8 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
     sizes = {"seq_len": "-t", "micro_batch": "-b", "batch_tokens": "-d"}
     for name, short in sizes.items():
         parser.add_argument("--" + name.replace("_", "-"), short)
-    for names in (("--checkpoint-every", "-n"), ("--steps", "-x"), ("--keep-every",), ("--device",)):
-        parser.add_argument(*names)
-    for flag in ("--lora-rank", "--export-adapter", "--base"):
+    parser.add_argument("--steps", "-x")
+    for flag in ("--device", "--lora-rank", "--export", "--export-adapter", "--base"):
         parser.add_argument(flag)
     parser.add_argument("--trust-data", action="store_true")
     given = parser.parse_known_args(train_flags)[0]
@@ -95,7 +96,7 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
 def _own_parser() -> Parser:
     parser = Parser()
     add = parser.add_argument
-    for flag in ("--epochs", "--adapter", "--export", "--stop-after", "--trace"):
+    for flag in ("--epochs", "--adapter"):
         add(flag)
     for flag in ("--resume", "--plan", "--json", *PREPARE_SWITCHES):
         add(flag, action="store_true")
@@ -123,11 +124,6 @@ def parse_arguments(words: list[str]) -> Arguments:
     values = {"--" + name.replace("_", "-"): value for name, value in vars(own).items()}
     prepare_flags = [flag for flag in PREPARE_SWITCHES if values[flag]]
     prepare_flags += [f"{flag}={value}" for flag in PREPARE_OPTIONS for value in values[flag]]
-    # Token files are ready for train_gpt as they are. With --format, a .bin holds bare ids, which prepare reads.
-    if len(own.val_data) == 1 and own.val_data[0].endswith(".bin") and not own.format:
-        train_flags += ["--val-data", own.val_data.pop()]
-
-    out = Path(own.out or time.strftime("runs/finetune-%Y%m%d-%H%M%S"))
     return Arguments(
         model=words[0],
         adapter=own.adapter,
@@ -135,13 +131,10 @@ def parse_arguments(words: list[str]) -> Arguments:
         val_data=own.val_data,
         epochs=_count("--epochs", own.epochs, advice=" For part of an epoch, use --steps."),
         pack=own.pack,
-        out=out,
-        export=own.export or str(out / "model"),
+        out=own.out,
         resume=own.resume,
         plan=own.plan,
         json=own.json,
-        stop_after=_count("--stop-after", own.stop_after, least=0),
-        trace_flags=["--trace", own.trace] if own.trace else [],
         prepare_flags=prepare_flags,
         train_flags=train_flags,
         given=_look_at(train_flags),

@@ -1,6 +1,7 @@
 """The model and the token files with which a new fine-tuning run begins."""
 
 import glob
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from train_gpt_tools.command import BadInput
 from train_gpt_tools.data import batches, inputs
 from train_gpt_tools.models import adapters, hub, hugging_face_model, weight_files
 from train_gpt_tools.runs.finetune_arguments import Arguments
-from train_gpt_tools.runs.finetune_jobs import run_verb
+from train_gpt_tools.runs.finetune_folder import own_folder
+from train_gpt_tools.runs.launch import run_verb
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,13 @@ class Data:
     report: str = ""  # What prepare has to say.
     conversations: batches.Conversations | None = None
     longest_record: str = ""
+    folder_name: str = "tokens"
 
 
 def _convert(source: str, out: Path) -> Path:
-    run_verb("convert", ["--force", "--", source, out / "base"])
-    return out / "base"
+    with own_folder(out, "base") as folder:
+        run_verb("convert", ["--force", "--", source, folder])
+    return folder
 
 
 def open_model(arguments: Arguments, out: Path) -> Model:
@@ -66,6 +70,15 @@ def with_weights(model: Model, out: Path, is_lora: bool) -> Path:
     in_one_file = (model.folder / "model.safetensors").is_file()
     in_parts = (model.folder / "model.safetensors.index.json").is_file() and not model.is_gpt2()
     return model.folder if may_stay and (in_one_file or in_parts) else _convert(model.name, out)
+
+
+def is_whole(folder: Path) -> bool:
+    """Does a base still have all of its files? A download may have been cut short, or a cache cleared."""
+    with suppress(BadInput):
+        return (folder / "manifest.json").is_file() or (
+            (folder / "config.json").is_file() and all(map(Path.is_file, weight_files.fetch_weights(str(folder))))
+        )
+    return False
 
 
 def _bytes_as_they_are(arguments: Arguments) -> Data:
@@ -91,24 +104,18 @@ def _prepare_flags(arguments: Arguments, model: Model, is_lora: bool) -> list[ob
         raise BadInput(f"{model.name} has no tokenizer files. Name the model whose tokenizer it uses with --tokenizer.")
     if arguments.given.seq_len:
         flags += ["--seq-len", arguments.given.seq_len]
-    return [*flags, *(f"--val-data={pattern}" for pattern in arguments.val_data), *arguments.prepare_flags]
+    held_out = ["--val-tokens=0"] if arguments.val_tokens() else [f"--val-data={one}" for one in arguments.val_data]
+    return [*flags, *arguments.prepare_flags, *held_out]
 
 
-def _prepare(source: str, folder: Path, flags: list[object], is_packed: bool) -> Data:
-    report = run_verb("prepare", [source, f"--out={folder}", *flags])
-    report = "\n".join(report.splitlines()[:-1])  # Its last line tells the user how to start train_gpt.
-
-    data_flags: list[object] = []
-    for split in ("train", "val"):
-        if any(folder.glob(f"{split}*.bin")):
-            data_flags += [f"--{split}-data", glob.escape(str(folder)).replace("\\", "\\\\") + f"/{split}*.bin"]
+def conversations_in(folder: Path, is_packed: bool) -> batches.Conversations | None:
     facts = hub.settings_in(folder, inputs.RECORD)
     if "seq_len" not in facts:
-        return Data(data_flags, report)
-    sizes = (facts[key] for key in ("train_conversations", "train_tokens", "train_rows", "seq_len"))
-    count, tokens, rows, seq_len = sizes
-    conversations = batches.Conversations(count, tokens, rows, seq_len, is_packed)
-    return Data(data_flags, report, conversations, facts["longest_record"])
+        return None
+    count, tokens, rows, seq_len = (
+        facts[key] for key in ("train_conversations", "train_tokens", "train_rows", "seq_len")
+    )
+    return batches.Conversations(count, tokens, rows, seq_len, is_packed)
 
 
 def make_data(arguments: Arguments, model: Model, device: str, is_lora: bool, out: Path) -> Data:
@@ -118,4 +125,12 @@ def make_data(arguments: Arguments, model: Model, device: str, is_lora: bool, ou
     if is_packed:
         sizes = {"--micro-batch": arguments.given.micro_batch, "--batch-tokens": arguments.given.batch_tokens}
         flags += ["--pack-for", device, *(f"{flag}={size}" for flag, size in sizes.items() if size)]
-    return _prepare(arguments.data, out / "tokens", flags, is_packed)
+    with own_folder(out, "tokens") as folder:
+        report = run_verb("prepare", [arguments.data, f"--out={folder}", *flags])
+    report = "\n".join(report.splitlines()[:-1])  # Its last line tells the user how to start train_gpt.
+
+    pattern = glob.escape(str(folder)).replace("\\", "\\\\")
+    val = f"{pattern}/val*.bin" if any(folder.glob("val*.bin")) else arguments.val_tokens()
+    data_flags: list[object] = ["--train-data", f"{pattern}/train*.bin", *(["--val-data", val] if val else [])]
+    longest = hub.settings_in(folder, inputs.RECORD).get("longest_record", "")
+    return Data(data_flags, report, conversations_in(folder, is_packed), longest, folder.name)

@@ -5,6 +5,7 @@ LAUNCH     the launcher and its flags (default: what `make` found, or else mpiru
 RANKS      the number of ranks (default: one for each visible GPU, or 1)
 """
 
+import ctypes
 import json
 import os
 import re
@@ -12,15 +13,22 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
+from pathlib import Path
 from typing import IO, Any
 
-from train_gpt_tools.command import CHECKOUT, BadInput
+from train_gpt_tools.command import CHECKOUT, BadInput, verb_command
 
 Plan = dict[str, Any]  # What train_gpt --plan --json prints.
 Output = IO[Any] | int | None  # As subprocess takes it. None is our own stream.
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+LONGEST_START_SECONDS = 10
+PR_SET_PDEATHSIG = 1  # From Linux's headers.
 
 
 class Refused(BadInput):
@@ -78,41 +86,96 @@ def command_line(ranks: int, flags: Sequence[object]) -> list[str]:
     return [*launcher(), "-np", str(ranks), executable(), *map(str, flags)]
 
 
-def _put_off_interruptions() -> Callable[[], None]:
-    """Returns a function that allows them again, and raises KeyboardInterrupt if one has come in the meantime."""
-    numbers = [number for number in signal.Signals if signal.getsignal(number) is signal.default_int_handler]
-    arrived: list[int] = []
-    for number in numbers:
-        signal.signal(number, lambda came, _: arrived.append(came))
+def _when_we_die(number: int) -> Callable[[], object]:
+    """Returns what a new child calls so that it gets this signal if we are killed outright. Only Linux offers that."""
+    prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
+    return lambda: prctl(PR_SET_PDEATHSIG, int(number))
 
-    def allow() -> None:
-        for number in numbers:
-            signal.signal(number, signal.default_int_handler)
-        if arrived:
-            raise KeyboardInterrupt
 
-    return allow
+def _lock_time(words: list[str]) -> int | None:
+    """train_gpt writes to its folder's lock as soon as all of its ranks are running."""
+    with suppress(OSError, IndexError):
+        return Path([after for word, after in pairwise(words) if word == "--out"][-1], ".lock").stat().st_mtime_ns
+    return None
+
+
+def run_job(
+    ranks: int,
+    flags: Sequence[object],
+    stdout: Output = None,
+    stderr: Output = None,
+    watch: Callable[[], None] | None = None,
+) -> tuple[int, bool]:
+    """Runs train_gpt to its end. Returns its exit status, and whether we were asked to stop it.
+
+    SIGUSR1 is the one signal that every launcher hands to the ranks, which then save. But it would kill a process that
+    is still starting, and leave the others waiting for it. So until the ranks run, a stop kills the whole job, which
+    has nothing to lose yet. So does a second Ctrl-C. `watch` is called every second.
+    """
+    words = command_line(ranks, flags)
+    stops: list[int] = []
+    heeded = [number for number in STOPS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores SIGHUP.
+    earlier = {number: signal.signal(number, lambda came, _: stops.append(came)) for number in heeded}
+    try:
+        sys.stdout.flush()
+        old_lock, began, is_told, tick = _lock_time(words), time.monotonic(), False, 0
+        # In a session of its own, the launcher does not see the terminal's Ctrl-C, on which Open MPI kills the ranks.
+        job = subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+            preexec_fn=_when_we_die(signal.SIGUSR1),
+        )
+        while job.poll() is None:
+            tick += 1
+            if stops and not is_told:
+                if _lock_time(words) == old_lock and time.monotonic() - began < LONGEST_START_SECONDS:
+                    os.killpg(job.pid, signal.SIGKILL)
+                    job.wait()
+                    return 0, True
+                job.send_signal(signal.SIGUSR1)
+                is_told = True
+            if signal.SIGINT in stops[1:]:
+                job.kill()
+            if watch and tick % 10 == 0:
+                watch()
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(0.1)
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    return (128 - job.returncode if job.returncode < 0 else job.returncode), bool(stops)
 
 
 def train(ranks: int, flags: Sequence[object], stdout: Output = None, stderr: Output = None) -> int:
-    """Runs train_gpt to its end, and returns its exit status. If we are stopped, it is stopped first."""
-    words = command_line(ranks, flags)
-    allow_interruptions = _put_off_interruptions()  # One inside Popen would leave the new process running.
-    try:
-        # A launcher would otherwise swallow the standard input of the script that called us.
-        run = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
-    except BaseException:
-        allow_interruptions()
-        raise
-    with run:
+    """The same for a verb that has nothing to add after a stop."""
+    status, is_stopped = run_job(ranks, flags, stdout, stderr)
+    if is_stopped:
+        raise KeyboardInterrupt
+    return status
+
+
+def run_verb(verb: str, words: Sequence[object]) -> str:
+    """Returns what the verb prints. A process of its own gives its libraries' memory back before training begins."""
+    with subprocess.Popen(
+        [*verb_command(verb), *map(str, words)],
+        stdout=subprocess.PIPE,
+        close_fds=False,  # The data may be a pipe that our shell has opened.
+        preexec_fn=_when_we_die(signal.SIGTERM),
+        text=True,
+        errors="replace",
+    ) as child:
         try:
-            allow_interruptions()
-            status = run.wait()
+            output = child.communicate()[0]
         except KeyboardInterrupt:
-            run.send_signal(signal.SIGUSR1)  # This one every launcher passes on, and the ranks then save and stop.
-            run.wait()
+            child.terminate()
+            child.wait()
             raise
-    return 128 - status if status < 0 else status
+    if child.returncode != 0:
+        sys.exit(child.returncode if child.returncode > 0 else 128 - child.returncode)
+    return output
 
 
 def plan(flags: Sequence[object], ranks: int = 1) -> Plan:

@@ -104,14 +104,14 @@ TEST_F(DescribedMachine, AGroupsHeadsAreSummedInFp32) {
   device->set_workspace({workspace.get(), Type::byte, 1, gpu::matmul_workspace});
   const auto matrix = [&](i64 index, i64 cols) { return Tensor{memory.get(), Type::bf16}.view(256 * index, 2, cols); };
   const Tensor qkv = matrix(0, 48), d_qkv = matrix(1, 48), out = matrix(2, 32), d_out = matrix(3, 32);
-  const Tensor log_sums{matrix(4, 0).data, Type::f32, 4, 2};
+  const Tensor logsumexp{matrix(4, 0).data, Type::f32, 4, 2};
 
   std::vector<float> gradient(d_out.size());  // Only the first position has one, and it sees only itself.
   for (i64 head = 0; head < 4; ++head) gradient[head * 8] = head == 0 ? 256 : 1;
   upload_floats(*device, d_out, gradient);
   device->fill(qkv, 0);
-  device->run(Attention{out, log_sums, qkv, shape});
-  device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
+  device->run(Attention{out, logsumexp, qkv, shape});
+  device->run(AttentionBackward{d_qkv, d_out, out, logsumexp, qkv, shape});
   EXPECT_EQ(download_floats(*device, d_qkv)[40], 260);
 }
 

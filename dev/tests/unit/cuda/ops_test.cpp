@@ -13,8 +13,8 @@ TEST_P(CudaOpTest, LayerNormInStripsAndGroups) {
     const Buffer x = input(M, C, 1, 2), weight = input(1, C, 0.3, 1), bias = input(1, C), d_out = input(M, C);
     const Buffer out = output(M, C), stats = output(M, 2, Type::f32), d_x = input(M, C);
     const Buffer d_weight = input(1, C), d_bias = input(1, C), d_later = input(1, C), d_earlier = input(1, C);
-    device->run(LayerNorm{.out = out, .stats = stats, .in = x, .weight = weight, .bias = bias});
-    device->run(LayerNormBackward{d_x, d_weight, d_bias, d_out, x, stats, weight, d_later, d_earlier});
+    device->run(Norm{.out = out, .stats = stats, .in = x, .weight = weight, .bias = bias});
+    device->run(NormBackward{d_x, d_weight, d_bias, d_out, x, stats, weight, d_later, d_earlier});
 
     const Values n = reference::layernorm(x.given, Values(C, 1), {});
     Values expected = d_x.given, products(M * C);
@@ -45,8 +45,8 @@ TEST_P(CudaOpTest, LayerNormOfTheStoredSumGivesTheSameBits) {
   for (const i64 C : {301, 1600, 5120}) {
     const Buffer weight = input(1, C), sum = output(5, C), first = output(5, C), again = output(5, C);
     const Buffer stats = output(5, 2, Type::f32);
-    device->run(LayerNorm{first, stats, sum, input(5, C), input(5, C), weight});
-    device->run(LayerNorm{.out = again, .stats = stats, .in = sum, .weight = weight});
+    device->run(Norm{first, stats, sum, input(5, C), input(5, C), weight});
+    device->run(Norm{.out = again, .stats = stats, .in = sum, .weight = weight});
     EXPECT_EQ(read(first), read(again)) << C;
   }
 }
@@ -104,12 +104,12 @@ TEST_P(CudaOpTest, NormedRotaryInStripsAndGroups) {
     Buffer in = input(M, shape.qkv_width(), 2), gradient = input(M, shape.qkv_width());
     Buffer q_weight = input(1, D, 0.3, 1), k_weight = input(1, D, 0.3, 1);
     const Buffer out = output(M, shape.qkv_width()), d_q_weight = input(1, D), d_k_weight = input(1, D);
-    const Buffer turns = holding(reference::turns(shape.T, D, 100), shape.T, Type::f32);
-    device->run(Rotary{out, in, turns, shape, q_weight, k_weight, 1e-6F});
-    device->run(RotaryBackward{gradient, d_q_weight, d_k_weight, in, turns, shape, q_weight, k_weight, 1e-6F});
+    const Buffer rope_table = holding(reference::rope_table(shape.T, D, 100), shape.T, Type::f32);
+    device->run(Rotary{out, in, rope_table, shape, q_weight, k_weight, 1e-6F});
+    device->run(RotaryBackward{gradient, d_q_weight, d_k_weight, in, rope_table, shape, q_weight, k_weight, 1e-6F});
     const Values d_out = std::exchange(gradient.given, {});
     const auto forward = [&] {
-      return reference::rotary(in.given, turns.given, shape, q_weight.given, k_weight.given, 1e-6F);
+      return reference::rotary(in.given, rope_table.given, shape, q_weight.given, k_weight.given, 1e-6F);
     };
     EXPECT_TRUE(matches(out, forward())) << D;
     EXPECT_TRUE(is_gradient(gradient, in.given, d_out, forward)) << D;
@@ -120,7 +120,7 @@ TEST_P(CudaOpTest, NormedRotaryInStripsAndGroups) {
 
 // A small limit on what one call may store gives small shapes the forms of long sequences: some of the sequences, some
 // key heads with their query heads, and one query head. On a Hopper card with a new cuDNN, all take the ordered engine.
-// The odd length puts most parts' log_sums at addresses that cuDNN would refuse.
+// The odd length puts most parts' logsumexp at addresses that cuDNN would refuse.
 TEST_P(CudaOpTest, AttentionInParts) {
   if (type != Type::bf16) return;
   for (const auto& [shape, heads_that_fit] : std::vector<std::pair<AttentionShape, i64>>{{{4, 7, 2, 8, 1}, 5},

@@ -66,16 +66,16 @@ void build_with_frontend(const Card& card, const AttentionShape& part, const Att
   }
 
   if (backward) {
-    const auto log_sums = graph.tensor(fe::graph::Tensor_attributes()
-                                           .set_dim({part.B, part.H, part.T, 1})
-                                           .set_stride({part.H * part.T, part.T, 1, 1})
-                                           .set_data_type(fe::DataType_t::FLOAT));
+    const auto logsumexp = graph.tensor(fe::graph::Tensor_attributes()
+                                            .set_dim({part.B, part.H, part.T, 1})
+                                            .set_stride({part.H * part.T, part.T, 1, 1})
+                                            .set_data_type(fe::DataType_t::FLOAT));
     auto options =
         fe::graph::SDPA_backward_attributes().set_causal_mask(true).set_attn_scale(scale).set_deterministic_algorithm(
             true);
     if (mask) options.set_bias(mask);
     const auto [d_q, d_k, d_v] =
-        graph.sdpa_backward(q, k, v, input(part.H, narrow), input(part.H, narrow), log_sums, options);
+        graph.sdpa_backward(q, k, v, input(part.H, narrow), input(part.H, narrow), logsumexp, options);
     const i64 key_width = part.H < whole.H / whole.K ? 2 * part.D : wide;
     lay_out(d_q->set_output(true), part.H, wide);
     lay_out(d_k->set_output(true), part.K, key_width);
@@ -83,9 +83,9 @@ void build_with_frontend(const Card& card, const AttentionShape& part, const Att
   } else {
     auto options = fe::graph::SDPA_attributes().set_causal_mask(true).set_attn_scale(scale).set_generate_stats(true);
     if (mask) options.set_bias(mask);
-    const auto [out, log_sums] = graph.sdpa(q, k, v, options);
+    const auto [out, logsumexp] = graph.sdpa(q, k, v, options);
     lay_out(out->set_output(true), part.H, narrow);
-    log_sums->set_output(true).set_data_type(fe::DataType_t::FLOAT);
+    logsumexp->set_output(true).set_data_type(fe::DataType_t::FLOAT);
   }
   require(graph.build({fe::HeurMode_t::A}));
 }

@@ -149,15 +149,15 @@ class OpTest : public testing::TestWithParam<OpCase> {
     SCOPED_TRACE(cat(shape.B, " ", shape.T, " ", shape.H, " ", shape.D, " ", shape.K));
     const i64 M = shape.B * shape.T, C = shape.H * shape.D;
     Buffer qkv = input(M, shape.qkv_width());
-    const Buffer out = output(M, C), log_sums = output(shape.B * shape.H, shape.T, Type::f32), d_out = input(M, C),
+    const Buffer out = output(M, C), logsumexp = output(shape.B * shape.H, shape.T, Type::f32), d_out = input(M, C),
                  d_qkv = output(M, shape.qkv_width());
 
-    device->run(Attention{out, log_sums, qkv, shape});
-    device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
-    Values expected_log_sums;
+    device->run(Attention{out, logsumexp, qkv, shape});
+    device->run(AttentionBackward{d_qkv, d_out, out, logsumexp, qkv, shape});
+    Values expected_logsumexp;
     // cuDNN rounds the softmax to bf16 before it multiplies, and backward starts from the rounded `out`.
-    EXPECT_TRUE(matches(out, reference::attention(qkv.given, shape, &expected_log_sums), 4));
-    EXPECT_TRUE(matches(log_sums, expected_log_sums));
+    EXPECT_TRUE(matches(out, reference::attention(qkv.given, shape, &expected_logsumexp), 4));
+    EXPECT_TRUE(matches(logsumexp, expected_logsumexp));
     EXPECT_TRUE(is_gradient(
         d_qkv, qkv.given, d_out.given, [&] { return reference::attention(qkv.given, shape); }, 8));
   }

@@ -52,7 +52,7 @@ double relative_distance(const Values& actual, const Values& expected, i64 width
 }  // namespace
 
 // These are two of Llama 8B's eight groups of heads.
-TEST_P(OpTest, LongSequenceValues) {
+TEST_P(OpTest, LongAttentionValues) {
   const char* length = std::getenv("LONG_SEQ_LEN");
   const AttentionShape shape{.B = 1, .T = length ? std::stoi(length) : 70, .H = 8, .D = length ? 128 : 8, .K = 2};
   const i64 T = shape.T, C = shape.H * shape.D, KD = shape.K * shape.D, rows[] = {T / 3, T / 2 + 1, T - 1};
@@ -61,9 +61,9 @@ TEST_P(OpTest, LongSequenceValues) {
   Values from_above(T * C);
   for (const i64 t : rows) std::ranges::copy(random_values(C), from_above.begin() + t * C);
   const Buffer qkv = input(T, shape.qkv_width()), d_out = holding(from_above, T, type);
-  const Buffer out = output(T, C), log_sums = output(shape.H, T, Type::f32), d_qkv = output(T, shape.qkv_width());
-  device->run(Attention{out, log_sums, qkv, shape});
-  device->run(AttentionBackward{d_qkv, d_out, out, log_sums, qkv, shape});
+  const Buffer out = output(T, C), logsumexp = output(shape.H, T, Type::f32), d_qkv = output(T, shape.qkv_width());
+  device->run(Attention{out, logsumexp, qkv, shape});
+  device->run(AttentionBackward{d_qkv, d_out, out, logsumexp, qkv, shape});
 
   const double limit = type == Type::bf16 ? 4.0 / 256 : 1e-5;
   Values expected_gradient(d_qkv.size());

@@ -59,8 +59,8 @@ TEST_P(OpTest, LayerNorm) {
     const Buffer branch = size[2] ? input(M, C) : Buffer{}, sum = size[2] ? output(M, C) : Buffer{};
     const Buffer d_out = input(M, C), d_x = input(M, C), d_weight = input(1, C), d_bias = input(1, C);
 
-    device->run(LayerNorm{out, stats, sum, in, branch, weight, bias});
-    device->run(LayerNormBackward{d_x, d_weight, d_bias, d_out, sum ? sum : in, stats, weight});
+    device->run(Norm{out, stats, sum, in, branch, weight, bias});
+    device->run(NormBackward{d_x, d_weight, d_bias, d_out, sum ? sum : in, stats, weight});
     Values x = read(sum ? sum : in);
     const auto forward = [&] { return reference::layernorm(x, weight.given, bias.given); };
     EXPECT_TRUE(!sum || matches(sum, reference::add(in.given, branch.given)));
@@ -78,21 +78,22 @@ TEST_P(OpTest, NormOptions) {
     const i64 M = size[0], C = size[1];
     for (const auto& kind : {std::pair{true, false}, {true, true}, {false, true}}) {
       const bool rms = kind.first, overwrite = kind.second;
+      const NormKind norm = rms ? NormKind::rms_norm : NormKind::layer_norm;
       SCOPED_TRACE(cat(M, " ", C, " ", rms, " ", overwrite));
       Buffer weight = input(1, C, 0.3, 1);
       const Buffer in = input(M, C, 1, 1), out = output(M, C), stats = output(M, 2, Type::f32);
       const Buffer branch = size[2] ? input(M, C) : Buffer{}, sum = size[2] ? output(M, C) : Buffer{};
       const Buffer d_out = input(M, C), d_x = overwrite ? output(M, C) : input(M, C), d_weight = input(1, C);
 
-      device->run(LayerNorm{out, stats, sum, in, branch, weight, {}, rms, epsilon});
-      device->run(LayerNormBackward{.d_x = d_x,
-                                    .d_weight = d_weight,
-                                    .d_out = d_out,
-                                    .x = sum ? sum : in,
-                                    .stats = stats,
-                                    .weight = weight,
-                                    .overwrite = overwrite,
-                                    .rms = rms});
+      device->run(Norm{out, stats, sum, in, branch, weight, {}, norm, epsilon});
+      device->run(NormBackward{.d_x = d_x,
+                               .d_weight = d_weight,
+                               .d_out = d_out,
+                               .x = sum ? sum : in,
+                               .stats = stats,
+                               .weight = weight,
+                               .overwrite = overwrite,
+                               .kind = norm});
       Values x = read(sum ? sum : in);
       const auto forward = [&] {
         return rms ? reference::rmsnorm(x, weight.given, epsilon) : reference::layernorm(x, weight.given, {}, epsilon);
@@ -122,8 +123,8 @@ TEST_P(OpTest, LayerNormBackwardSumsTheResidualGradient) {
     const Buffer d_weight = input(1, C), d_bias = input(1, C);
     const Buffer d_later = size[2] & 1 ? input(1, C) : Buffer{}, d_earlier = size[2] & 2 ? input(1, C) : Buffer{};
 
-    device->run(LayerNorm{.out = output(M, C), .stats = stats, .in = x, .weight = weight, .bias = bias});
-    device->run(LayerNormBackward{d_x, d_weight, d_bias, d_out, x, stats, weight, d_later, d_earlier, overwrite});
+    device->run(Norm{.out = output(M, C), .stats = stats, .in = x, .weight = weight, .bias = bias});
+    device->run(NormBackward{d_x, d_weight, d_bias, d_out, x, stats, weight, d_later, d_earlier, overwrite});
     const auto forward = [&] { return reference::layernorm(x.given, weight.given, bias.given); };
     EXPECT_TRUE(is_gradient(d_x, x.given, d_out.given, forward));
     EXPECT_TRUE(is_gradient(d_weight, weight.given, d_out.given, forward));
@@ -279,11 +280,11 @@ TEST_P(OpTest, Rotary) {
     SCOPED_TRACE(cat(shape.B, " ", shape.T, " ", shape.H, " ", shape.D, " ", shape.K));
     const i64 M = shape.B * shape.T;
     Buffer qkv = input(M, shape.qkv_width()), gradient = input(M, shape.qkv_width());
-    const Buffer turns = holding(reference::turns(shape.T + 2, shape.D, 100), shape.T + 2, Type::f32);
-    device->run(Rotary{qkv, qkv, turns, shape});
-    device->run(RotaryBackward{.gradient = gradient, .turns = turns, .shape = shape});
+    const Buffer rope_table = holding(reference::rope_table(shape.T + 2, shape.D, 100), shape.T + 2, Type::f32);
+    device->run(Rotary{qkv, qkv, rope_table, shape});
+    device->run(RotaryBackward{.gradient = gradient, .rope_table = rope_table, .shape = shape});
     const Values d_out = std::exchange(gradient.given, {});
-    const auto forward = [&] { return reference::rotary(qkv.given, turns.given, shape); };
+    const auto forward = [&] { return reference::rotary(qkv.given, rope_table.given, shape); };
     EXPECT_TRUE(matches(qkv, forward()));
     EXPECT_TRUE(is_gradient(gradient, qkv.given, d_out, forward));
   }
@@ -297,12 +298,12 @@ TEST_P(OpTest, RotaryWithHeadNorms) {
     Buffer in = input(M, shape.qkv_width(), 2), gradient = input(M, shape.qkv_width());
     Buffer q_weight = input(1, D, 0.3, 1), k_weight = input(1, D, 0.3, 1);
     const Buffer out = output(M, shape.qkv_width()), d_q_weight = input(1, D), d_k_weight = input(1, D);
-    const Buffer turns = holding(reference::turns(shape.T, D, 100), shape.T, Type::f32);
-    device->run(Rotary{out, in, turns, shape, q_weight, k_weight, epsilon});
-    device->run(RotaryBackward{gradient, d_q_weight, d_k_weight, in, turns, shape, q_weight, k_weight, epsilon});
+    const Buffer rope_table = holding(reference::rope_table(shape.T, D, 100), shape.T, Type::f32);
+    device->run(Rotary{out, in, rope_table, shape, q_weight, k_weight, epsilon});
+    device->run(RotaryBackward{gradient, d_q_weight, d_k_weight, in, rope_table, shape, q_weight, k_weight, epsilon});
     const Values d_out = std::exchange(gradient.given, {});
     const auto forward = [&] {
-      return reference::rotary(in.given, turns.given, shape, q_weight.given, k_weight.given, epsilon);
+      return reference::rotary(in.given, rope_table.given, shape, q_weight.given, k_weight.given, epsilon);
     };
     EXPECT_EQ(read(in), in.given);
     EXPECT_TRUE(matches(out, forward()));
@@ -356,11 +357,11 @@ Values one_by_one(const Values& all, const std::function<Values(const Values&, i
 TEST_P(OpTest, AttentionStopsBetweenConversations) {
   const AttentionShape shape{2, 256, 2, 8, 1, true};
   const Buffer positions = integers(packed_positions(), 2), d_out = input(512, 16);
-  const Buffer out = output(512, 16), log_sums = output(4, 256, Type::f32), d_qkv = output(512, 32);
+  const Buffer out = output(512, 16), logsumexp = output(4, 256, Type::f32), d_qkv = output(512, 32);
   Buffer qkv = input(512, 32);
   const auto both_passes = [&](const Tensor& in) {
-    device->run(Attention{out, log_sums, in, shape, positions});
-    device->run(AttentionBackward{d_qkv, d_out, out, log_sums, in, shape, positions});
+    device->run(Attention{out, logsumexp, in, shape, positions});
+    device->run(AttentionBackward{d_qkv, d_out, out, logsumexp, in, shape, positions});
   };
   both_passes(qkv);
   const auto forward = [&] {
@@ -387,17 +388,17 @@ TEST_P(OpTest, AttentionStopsBetweenConversations) {
 TEST_P(OpTest, RotaryPositionsStartAgainInEachConversation) {
   const AttentionShape shape{2, 256, 2, 6, 1, true};
   const Buffer positions = integers(packed_positions(), 2),
-               turns = holding(reference::turns(150, 6, 100), 150, Type::f32);
+               rope_table = holding(reference::rope_table(150, 6, 100), 150, Type::f32);
   for (const bool normed : {false, true}) {
     Buffer in = input(512, 24), gradient = input(512, 24);
     const Buffer weight = normed ? input(1, 6, 0.3, 1) : Buffer{}, out = normed ? output(512, 24) : in;
     const Buffer d_q = normed ? input(1, 6) : Buffer{}, d_k = normed ? input(1, 6) : Buffer{};
-    device->run(Rotary{out, in, turns, shape, weight, weight, 0.25F, positions});
-    device->run(RotaryBackward{gradient, d_q, d_k, in, turns, shape, weight, weight, 0.25F, positions});
+    device->run(Rotary{out, in, rope_table, shape, weight, weight, 0.25F, positions});
+    device->run(RotaryBackward{gradient, d_q, d_k, in, rope_table, shape, weight, weight, 0.25F, positions});
     const Values d_out = std::exchange(gradient.given, {});
     const auto forward = [&] {
       return one_by_one(in.given, [&](const Values& own, i64 T) {
-        return reference::rotary(own, turns.given, {1, T, 2, 6, 1}, weight.given, weight.given, 0.25F);
+        return reference::rotary(own, rope_table.given, {1, T, 2, 6, 1}, weight.given, weight.given, 0.25F);
       });
     };
     EXPECT_TRUE(matches(out, forward())) << normed;
@@ -428,8 +429,8 @@ TEST_P(OpTest, PositionEmbeddingsStartAgainInEachConversation) {
 
 TEST_P(OpTest, AttentionSurvivesHugeScores) {
   const AttentionShape shape{1, 70, 1, 4};
-  const Buffer qkv = input(70, 12, 30), out = output(70, 4), log_sums = output(1, 70, Type::f32);
-  device->run(Attention{out, log_sums, qkv, shape});
+  const Buffer qkv = input(70, 12, 30), out = output(70, 4), logsumexp = output(1, 70, Type::f32);
+  device->run(Attention{out, logsumexp, qkv, shape});
   // A score of 3000 has an fp32 rounding error of 2e-4, and exp turns that into a relative one.
   EXPECT_TRUE(within(read(out), reference::attention(qkv.given, shape), type == Type::bf16 ? 1.0 / 256 : 1e-3));
 }

@@ -1,0 +1,42 @@
+#include "src/log/progress.h"
+
+#include "src/base/host.h"
+#include "src/base/words.h"
+#include "src/plan/plan.h"
+
+// Dense bf16 TFLOP/s, by a part of the GPU's name. The first match counts.
+constexpr std::pair<const char*, double> gpu_peaks[] = {{"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835},
+                                                        {"H100", 988.8},    {"H200", 988.8},   {"A100", 312}};
+
+Progress::Progress(const Settings& settings, const Placement& placement) : settings_(settings) {
+  if (!settings.device.is_gpu() || settings.sharding.weight_type() != Type::bf16) return;
+  for (const auto& [name, peak] : gpu_peaks) {
+    if (placement.gpu.name.find(name) == std::string::npos) continue;
+    peak_tokens_per_second_ = peak * 1e12 * placement.gpus / flops_per_token(settings);
+    return;
+  }
+}
+
+double Progress::end_step(const StepResult& result) {
+  const double its_seconds = seconds_since(step_start_);
+  seconds += its_seconds;
+  ++steps;
+  const double kept = steps <= 2 ? 0 : 0.9;  // The first step warms up, so the running means forget it.
+  recent_seconds_ = kept * recent_seconds_ + (1 - kept) * its_seconds;
+  recent_tokens_ = kept * recent_tokens_ + (1 - kept) * result.computed;
+  return its_seconds;
+}
+
+std::optional<double> Progress::mfu(double tokens_per_second) const {
+  if (peak_tokens_per_second_ == 0) return {};
+  return tokens_per_second / peak_tokens_per_second_;
+}
+
+std::string Progress::line(i64 step, const StepResult& result) const {
+  const double speed = recent_tokens_ / recent_seconds_;
+  const std::optional<double> share = mfu(speed);
+  return cat("step ", step, "/", settings_.optimizer.steps, "  loss ", fixed(result.loss, 4), "  norm ",
+             fixed(result.grad_norm, 3), "  ", with_commas(static_cast<i64>(speed)), " tokens/s  ",
+             share ? cat(fixed(100 * *share, 1), "% MFU  ") : "",
+             duration(recent_seconds_ * (settings_.last_step() - step)), " left");
+}

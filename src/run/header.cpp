@@ -1,0 +1,82 @@
+#include "src/run/header.h"
+
+#include <cmath>
+
+#include "src/plan/plan.h"
+
+static std::string amount_of_data(const Corpus& corpus, const DataConfig& config) {
+  if (corpus.is_packed()) return cat(counted(corpus.rows(), "packed row"), ", ", config.batch_tokens / config.seq_len);
+  return cat(with_commas(corpus.size()), " tokens, ", with_commas(config.batch_tokens));
+}
+
+std::string computed_on(const Run& run, const Backend& backend) {
+  return cat(backend.hardware, ", train_gpt ", build_id(), ", ", text_of_flag(run.settings, "reduce"), " reduction");
+}
+
+void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, const StateCopy& copy,
+                const Messages& messages) {
+  const Settings& settings = run.settings;
+  const ModelConfig& model = settings.model;
+  TrainingConfig unsharded = settings;
+  unsharded.sharding.stage = 0;
+  const Plan plan = make_plan(settings, ranks);
+  const Bytes baseline = make_plan(unsharded, ranks).bytes;
+
+  const Json named = to_json(run);
+  log.record({{"event", "start"},
+              {"parameters", plan.parameters},
+              {"trained_parameters", plan.trained_parameters},
+              {"ranks", ranks},
+              {"stage", named["stage"]},
+              {"device", named["device"]},
+              {"precision", named["precision"]},
+              {"computed_on", computed_on(run, backend)},
+              {"data_changed", run.past.resumed && run.data.is_new},
+              {"scored_on", run.scored_on},
+              {"settings", named},
+              {"roles", roles_as_json()}});
+
+  log.say(cat("device    ", backend.description));
+  if (settings.device.is_gpu()) log.say(cat("libraries ", backend.libraries));
+  log.say(cat("sharding  stage ", settings.sharding.stage, " on ", counted(ranks, "rank"), ", ",
+              named["reduce"].get<std::string>(), " reduction, ", named["precision"].get<std::string>()));
+  log.say(cat("model     ", settings.model_name, ": ", with_commas(plan.parameters), " parameters, ", model.layers,
+              " layers, width ", model.width, ", vocabulary ", model.vocab));
+  if (const LoraConfig& lora = settings.lora; lora.is_on()) {
+    log.say(cat("LoRA      rank ", lora.rank, ", alpha ", lora.alpha, ", on ",
+                lora.modules.empty() ? "every matrix of the blocks" : lora.modules, ": ",
+                with_commas(plan.trained_parameters), " parameters are trained"));
+  }
+  log.say(cat("memory    ", in_bytes(plan.bytes.total()), " a rank, of which state ", in_bytes(plan.bytes.state()),
+              " (unsharded: ", in_bytes(baseline.total()), " and ", in_bytes(baseline.state()), ")"));
+  if (settings.optimizer.steps > 0 && run.data.train.size() > 0)
+    log.say(cat("data      ", run.data.train.name(), ": ", amount_of_data(run.data.train, settings.data), " a step"));
+  log.say(cat("output    ", settings.output.folder));
+  if (copy.is_reserved()) {
+    log.say(cat("saves     in the background, from a copy of ", in_bytes(copy.bytes()), " a rank in host memory"));
+  } else if (settings.saves_in_background(run.past.step())) {
+    log.say(cat("note      Saves will pause training, because the host has no room to spare for a copy of ",
+                in_bytes(copy.bytes()), " a rank. --pause-to-save silences this."));
+  }
+
+  for (const Messages* some : {&backend.messages, &run.messages, &messages}) {
+    for (const std::string& message : *some)
+      message.starts_with("WARNING") ? log.warn(message) : log.say("note      " + message);
+  }
+  log.say("");
+}
+
+bool is_demonstration(const Run& run) {
+  const Settings& settings = run.settings;
+  return settings.model_name == "tiny" && settings.data.train.empty() && !settings.lora.is_on() &&
+         settings.optimizer.steps == 200 && run.past.step() == 0;
+}
+
+std::string explain_demonstration(double loss) {
+  return cat("A loss of ", fixed(loss, 2), " means that the model is as unsure of the next byte as if it chose among ",
+             fixed(std::exp(loss), 1),
+             ", down from 256.\nIt has learned which letters go together, but not yet words, ",
+             "so the sample is gibberish. For words, in about a minute:\n  ",
+             "mpirun -np 2 ./train_gpt --model llama:tiny --steps 600 --batch-tokens 1024 --temperature 0.3 ",
+             "--prompt She --generate 200\n");
+}

@@ -1,0 +1,162 @@
+// Settings come in layers, each on top of the one before:
+//
+//   the defaults
+//   what the weights record: their shape, or on a resume all of the run's settings
+//   the flags that were given
+//   for whatever is still unset, a default that follows from the device, the data or the model
+#include "src/setup/run.h"
+
+#include "src/plan/plan.h"
+#include "src/setup/data_checks.h"
+#include "src/setup/defaults.h"
+#include "src/setup/lora_base.h"
+#include "src/setup/lora_flags.h"
+#include "src/setup/tokenizer.h"
+
+namespace {
+
+// The flags, on top of what the model and an adapter record.
+Settings merge_settings(const Past& past, const Weights& model, const Weights& adapter, Messages& messages) {
+  Settings recorded = past.resumed ? model.settings : Settings{};
+  recorded.model = model.settings.model;
+  recorded.lora = (adapter.is_folder() ? adapter : model).settings.lora;
+  if (model.settings.lora.is_on()) recorded.base_name = model.settings.base_name;
+
+  Settings settings = with_arguments(recorded, past.asked);
+  if (past.resumed) settings.model_name = recorded.model_name;
+  if (!past.resumed && model.is_folder()) settings.model_name = fs::canonical(settings.model_name);
+  settings.adapter = past.resumed ? recorded.adapter : adapter.name;
+  settings.lora = normalized_lora(settings);
+
+  // A size can be overridden, and a model without adapters can be given any. Everything else about a shape is fixed.
+  if (!model.is_folder()) recorded.model = settings.model;
+  if (!past.resumed && !recorded.lora.is_on()) recorded.lora = settings.lora;
+  if (past.resumed) check_model_flag_on_resume(model, past.asked, messages);
+  check_lora_flags(settings, model, past);
+  require_same_shape(recorded, settings, model.name + (adapter.is_folder() ? " and " + adapter.name : ""));
+  return settings;
+}
+
+// A constant schedule warms up only if --warmup was typed, for this job or an earlier one. Older releases ignored that
+// flag, so repeating the command of a run that they began must not turn it on.
+bool has_warmup(const OptimizerConfig& optimizer, const Findings& found, const Past& past) {
+  if (optimizer.schedule != Schedule::constant) return true;
+  if (past.asked.contains("warmup")) return !found.began_in_older_release || optimizer.warmup != found.unused_warmup;
+  return past.resumed && past.resumed->settings.optimizer.schedule == Schedule::constant && optimizer.warmup > 0;
+}
+
+// Adapters are no better than their base, unless they were trained over just that one.
+Status status_of_adapters(const Weights& adapter, const Weights& model, const BaseReference& base) {
+  if (!adapter.is_folder()) return model.status;
+  Status status = adapter.status;
+  if (!base.fingerprint.empty() && adapter.found.base.fingerprint == base.fingerprint) return status;
+  status.finished = status.finished && model.status.finished;
+  status.health = std::max(status.health, model.status.health);
+  return status;
+}
+
+// Losses can be compared if they are over the same sequences of the same data.
+std::string name_validation_set(const Run& run) {
+  const DataConfig& config = run.settings.data;
+  const Corpus& val = run.data.val;
+  const i64 sequences = std::min(run.val_batches * config.micro_batch, Loader(val, config, 0).windows());
+  return checksum(cat(val.fingerprint(), val.fingerprint_of_samples(), " ", sequences, " ", config.seq_len));
+}
+
+}  // namespace
+
+Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
+  Run run;
+  Settings& settings = run.settings;
+  Findings& found = run.found;
+  Messages& messages = run.messages = line.messages;
+  const Past& past = run.past = find_past(world, line, out, messages);
+
+  // The weights, and the flags on top of what those record.
+  Settings asked;
+  world.agree([&] { asked = with_arguments({}, past.asked); });
+  run.model =
+      past.resumed ? *past.resumed : open_weights(world, asked.model_name, {.config_is_enough = asked.plan}, messages);
+  Weights adapter;
+  if (!asked.adapter.empty() && !past.resumed && !run.model.settings.lora.is_on()) {
+    const Settings& own = run.model.settings;
+    const ModelConfig adapted = run.model.is_folder() ? own.model : with_arguments(own, past.asked).model;
+    adapter = open_weights(world, asked.adapter, {.flag = "--adapter", .adapted = &adapted}, messages);
+  }
+  world.agree([&] { settings = merge_settings(past, run.model, adapter, messages); });
+  settings.output.folder = out;
+  found = past.resumed ? run.model.found : Findings{};
+  found.tokenizer = run.model.found.tokenizer;
+  found.chat_folder = run.model.found.chat_folder;
+
+  const bool adds_adapters = settings.lora.is_on() && !run.model.settings.lora.is_on();
+  run.initial = adds_adapters ? adapter : run.model;
+  if (settings.lora.is_on()) run.base = open_base(world, run, messages);
+  found.base = run.base.found.base;
+  if (adds_adapters) run.initial.status = status_of_adapters(adapter, run.model, found.base);
+  if (run.initial.status.health == Health::diverged && !past.continues())
+    messages.push_back("The weights that this run starts from had diverged.");
+
+  // The device: a GPU for each rank, or a share of the cores.
+  run.placement = place_ranks(world, settings.device, settings.plan);
+  if (settings.sharding.precision == Precision::by_device)
+    settings.sharding.precision = settings.device.is_gpu() ? Precision::bf16 : Precision::fp32;
+
+  // The data, and the defaults that follow from it.
+  world.agree([&] {
+    if (!past.resumed)
+      found.holds_out = past.record.holds_out.value_or(settings.data.val.empty() && settings.output.val_every > 0);
+    const Data& data = run.data = open_data(settings, found.holds_out, past, messages);
+    if (data.is_open) found.tokenizer = choose_tokenizer(run.model, data, settings, messages);
+    if (data.train.row_length() > 0) found.chat_folder = fs::canonical(fs::absolute(data.train.folder() / "."));
+    if (settings.model.vocab == unset) settings.model.vocab = vocab_of(data.train, found.tokenizer);
+    if (settings.sampling.generate == unset) settings.sampling.generate = found.tokenizer.empty() ? 0 : 64;
+    check_model(settings.model, "");
+
+    settings.data = data_config_for(data, settings.data);
+    if (!data.is_open) settings.data.val = run.model.settings.data.val;
+    settings.data = completed_batch(settings);
+    settings.optimizer = completed_schedule(settings, run.training_order().windows());
+    const i64 warmup = settings.optimizer.warmup + (past.asked.contains("warmup") ? 0 : found.unused_warmup);
+    settings.optimizer.warmup = has_warmup(settings.optimizer, found, past) ? warmup : 0;
+    found.unused_warmup = warmup - settings.optimizer.warmup;
+    if (!past.resumed) return;
+    found.sequence_shift = sequence_shift(run.model, settings.data, past.step());
+    announce_changes(run.model.settings, settings, past.step(), messages);
+  });
+  if (settings.plan) return run;
+
+  // What only a real run needs: the validation, the tokenizer's files, and checks of the tokens.
+  bool data_suits_model = true;
+  world.agree([&] {
+    run.val_batches = check_val_is_unseen(run, messages) ? count_val_batches(run.data, run, messages) : 0;
+    run.scored_on = name_validation_set(run);
+    run.vocabulary.emplace(found.tokenizer, settings.model.vocab, settings.sampling.prompt);
+    data_suits_model = check_tokenizers(run);
+    check_tokens(run);
+    const std::string idle = idle_ranks(settings.data, world.size());
+    if (!idle.empty() && settings.optimizer.steps > 0) messages.push_back(idle);
+  });
+  const DataFingerprint& train = run.data.fingerprint;
+  require_same_settings(
+      world, settings,
+      {{"the fingerprint of --train-data and --val-data", train.main + train.samples + run.scored_on}});
+  try_json(world.ask_leader([&] {
+    run.tokenizer_files = read_tokenizer_files(run, data_suits_model);
+    return to_text(Json(past.continues() ? logged_validations(run, run.scored_on, past.step()) : Validations{}));
+  })).get_to(run.validations);
+  return run;
+}
+
+void load_weights(Fsdp& fsdp, const Run& run) {
+  const auto values_of = [&](const Weights& weights, i64 seed) {
+    return weights.read ? weights.read : random_weights(seed, run.placement.threads);
+  };
+  fsdp.comm.host().agree([&] {
+    if (run.settings.lora.is_on()) load_state(fsdp, State::master, values_of(run.base, run.found.base.seed), true);
+    load_state(fsdp, State::master, values_of(run.initial, run.settings.seed));
+    if (!run.past.resumed) return;
+    for (const State moment : {State::mean, State::variance})
+      load_state(fsdp, moment, run.model.checkpoint->source(moment));
+  });
+}

@@ -1,0 +1,53 @@
+// The constant description of a run: its settings, what start-up found, its initial weights and its data.
+// `resolve` makes it, and is the only place where a setting is decided.
+#pragma once
+
+#include "src/setup/data.h"
+#include "src/train/placement.h"
+
+struct Run : Description {
+  Past past;
+  Weights model;    // What --model names, or the checkpoint that is resumed.
+  Weights initial;  // Those that are trained: the model's or, with LoRA, the adapters.
+  Weights base;     // With LoRA, those that are frozen.
+  Placement placement;
+
+  Data data;
+  std::optional<Vocabulary> vocabulary;  // For samples.
+  TokenizerFiles tokenizer_files;        // Only the leader has them.
+
+  i64 val_batches = 0;
+  std::string scored_on;    // As in Validation.
+  Validations validations;  // Those of the run's earlier jobs.
+
+  Messages messages;
+
+  // Which of the training data makes up each step.
+  Loader training_order() const {
+    const DataConfig& config = settings.data;
+    const bool in_order = config.no_shuffle || config.overfit;
+    return {data.train, config, settings.model.vocab, in_order ? std::nullopt : std::optional(settings.seed),
+            config.overfit ? 0 : found.sequence_shift};
+  }
+
+  // What is due after a step. The last step is always validated and sampled.
+  bool validates_at(i64 step) const {
+    return val_batches > 0 && (step == settings.optimizer.steps || step % settings.output.val_every == 0);
+  }
+  bool samples_at(i64 step) const {
+    return settings.sampling.generate > 0 &&
+           (step == settings.optimizer.steps || is_multiple(step, settings.sampling.every));
+  }
+  bool saves_at(i64 step) const {
+    return std::ranges::any_of(settings.output.save_intervals(), [&](i64 every) { return is_multiple(step, every); });
+  }
+
+ private:
+  static bool is_multiple(i64 step, i64 every) { return step > 0 && every > 0 && step % every == 0; }
+};
+
+// This is collective, and writes nothing. `out` is the run's folder.
+Run resolve(Group& world, const CommandLine& line, const fs::path& out);
+
+// Fills the engine's state. This is collective.
+void load_weights(Fsdp& fsdp, const Run& run);
