@@ -48,14 +48,15 @@ void check_paths(Group& world, const Run& run) {
     const OutputConfig& output = run.settings.output;
     const std::vector<fs::path> inputs = inputs_of(run);
     std::vector<fs::path> taken;
+    const auto check = [&](const std::string& flag, const fs::path& path) {
+      prefix_errors(flag, [&] {
+        refuse_inside_checkpoint(path);
+        refuse_if_used(flag, path, taken);
+        if (is_there(path)) refuse_if_used(flag, path, inputs);
+      });
+    };
     for (const auto& [flag, paths] : outputs_of(output)) {
-      for (const fs::path& path : paths) {
-        prefix_errors(flag, [&] {
-          refuse_inside_checkpoint(path);
-          refuse_if_used(flag, path, taken);
-          if (is_there(path)) refuse_if_used(flag, path, inputs);
-        });
-      }
+      for (const fs::path& path : paths) check(flag, path);
       taken.insert(taken.end(), paths.begin(), paths.end());
     }
   });

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "src/base/hash.h"
 #include "src/fsdp/optimizer.h"
 
 // A run that ended before its first save starts again, with the flags that it had. Those given now go on top of them.

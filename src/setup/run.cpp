@@ -6,6 +6,7 @@
 //   for whatever is still unset, a default that follows from the device, the data or the model
 #include "src/setup/run.h"
 
+#include "src/base/hash.h"
 #include "src/plan/plan.h"
 #include "src/setup/data_checks.h"
 #include "src/setup/defaults.h"

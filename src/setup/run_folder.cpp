@@ -9,6 +9,7 @@
 #include "src/setup/disk_space.h"
 #include "src/setup/lora_base.h"
 #include "src/setup/path_checks.h"
+#include "src/train/timeline.h"
 
 static fs::path create_fresh_folder() {
   const std::time_t now = std::time(nullptr);

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "src/base/hash.h"
 #include "src/setup/stored_paths.h"
 
 std::string to_text(const RunRecord& record, const fs::path& folder) {
