@@ -58,7 +58,8 @@ def run_verb(verb: str, *words: object) -> None:
 def loss_on_other_text(model: Path, folder: Path) -> float:
     data = ["--train-data", folder / "other" / "train*.bin", "--val-data", folder / "other" / "val*.bin"]
     only_validate = ["--steps", 0, "--checkpoint-every", 0, "--generate", 0, "--out", folder / "scored"]
-    flags = ["--model", model, *data, "--seq-len", 256, "--micro-batch", 1, "--val-batches", 4, *only_validate]
+    windows = ["--seq-len", 256, "--micro-batch", 1, "--val-batches", 4, "--val-from-start"]
+    flags = ["--model", model, *data, *windows, *only_validate]
     if status := launch.train(1, flags, stdout=subprocess.DEVNULL):
         sys.exit(status)
     return float(events_of(folder / "scored", "val")[0]["loss"])

@@ -18,4 +18,4 @@ source "$(dirname "$(readlink -f "$0")")/recipe.sh"
 run_recipe runs/data/fineweb "--preset fineweb" \
   --model d12 --stage 2 --seq-len 1024 --micro-batch 64 --batch-tokens 524288 \
   --steps 19560 --lr 6e-4 --warmup 700 --schedule cosine --final-lr-fraction 0 --weight-decay 0.1 \
-  --val-every 250 --val-batches 160 --checkpoint-every 1000 "$@"
+  --val-every 250 --val-batches 160 --val-from-start --checkpoint-every 1000 "$@"

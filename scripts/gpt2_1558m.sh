@@ -19,4 +19,4 @@ source "$(dirname "$(readlink -f "$0")")/recipe.sh"
 run_recipe runs/data/fineweb-edu-100b "--preset fineweb-edu --config sample-100BT" \
   --model d48 --stage 2 --seq-len 1024 --micro-batch 16 --batch-tokens 1048576 \
   --steps 32000 --lr 6e-4 --warmup 700 --schedule cosine --final-lr-fraction 0.1 --weight-decay 0.1 \
-  --val-every 250 --val-batches 160 --checkpoint-every 1000 "$@"
+  --val-every 250 --val-batches 160 --val-from-start --checkpoint-every 1000 "$@"

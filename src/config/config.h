@@ -202,6 +202,7 @@ struct OutputConfig {
   bool export_best = false;
   i64 checkpoint_every = 100, keep = 2, keep_every = 0;
   i64 val_every = 50, val_batches = 8;
+  bool val_from_start = false;
 
   bool exports() const { return !export_to.empty() || !export_adapter_to.empty(); }
   bool saves() const { return checkpoint_every > 0 || keep_every > 0; }

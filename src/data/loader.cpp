@@ -21,6 +21,8 @@ static i64 permute(i64 index, i64 count, Random key) {
 }
 
 i64 Loader::window_of(i64 sequence) const {
+  // The data is cut into equal parts, and each gives the window in its middle.
+  if (is_spread()) return (2 * sequence + 1) * windows() / (2 * spread_count_);
   const i64 epoch = sequence / windows(), index = sequence % windows();
   return seed_ ? permute(index, windows(), Random::of(*seed_, Purpose::data_order).at(epoch)) : index;
 }

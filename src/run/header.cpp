@@ -9,6 +9,17 @@ static std::string amount_of_data(const Corpus& corpus, const DataConfig& config
   return cat(with_commas(corpus.size()), " tokens, ", with_commas(config.batch_tokens));
 }
 
+static std::string amount_of_validation(const Run& run) {
+  const Loader order = run.validation_order();
+  const Corpus& val = run.data.val;
+  const i64 scored = run.val_sequences();
+  const std::string amount = val.row_length() > 0 ? cat(with_commas(scored), " of ", counted(val.rows(), "row"))
+                                                  : cat(with_commas(scored * run.settings.data.seq_len), " of ",
+                                                        with_commas(val.size()), " tokens");
+  if (scored == order.windows()) return amount;
+  return amount + (order.is_spread() ? ", evenly spread" : ", from the start");
+}
+
 std::string computed_on(const Run& run, const Backend& backend) {
   return cat(backend.hardware, ", train_gpt ", build_id(), ", ", text_of_flag(run.settings, "reduce"), " reduction");
 }
@@ -51,6 +62,7 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
               " (unsharded: ", in_bytes(baseline.total()), " and ", in_bytes(baseline.state()), ")"));
   if (settings.optimizer.steps > 0 && run.data.train.size() > 0)
     log.say(cat("data      ", run.data.train.name(), ": ", amount_of_data(run.data.train, settings.data), " a step"));
+  if (run.val_batches > 0) log.say(cat("validates ", run.data.val.name(), ": ", amount_of_validation(run)));
   log.say(cat("output    ", settings.output.folder));
   if (copy.is_reserved()) {
     log.say(cat("saves     in the background, from a copy of ", in_bytes(copy.bytes()), " a rank in host memory"));

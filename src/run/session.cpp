@@ -58,7 +58,7 @@ bool Session::between_passes() {
 }
 
 void Session::validate() {
-  const Loader val(run.data.val, run.settings.data, run.settings.model.vocab);
+  const Loader val = run.validation_order();
   const std::optional<double> loss = trainer.validate(val, run.val_batches, [&] { return between_passes(); });
   if (!loss) return;  // A stop has interrupted it. The resumed job validates this step.
   log.validation(step, *loss);

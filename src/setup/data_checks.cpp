@@ -2,25 +2,45 @@
 
 #include <strings.h>
 
+#include <fstream>
+
 #include "src/setup/stored_paths.h"
 
+// Token files mostly have one size, but two that differ do so in their first block.
+static bool is_copy(const fs::path& one, const fs::path& other) {
+  if (!fs::is_regular_file(one) || !fs::is_regular_file(other) || fs::file_size(one) != fs::file_size(other))
+    return false;
+  std::ifstream first(one, std::ios::binary), second(other, std::ios::binary);
+  using Bytes = std::istreambuf_iterator<char>;
+  return std::equal(Bytes(first), Bytes(), Bytes(second), Bytes());
+}
+
 bool check_val_is_unseen(const Run& run, Messages& messages) {
-  const Settings& settings = run.settings;
+  const Settings &settings = run.settings, &saved = run.model.settings;
   if (settings.optimizer.steps == 0 || settings.data.overfit || settings.output.val_every == 0) return true;
+  const bool began_so = !run.data.is_new && saved.output.val_every > 0 && !saved.data.overfit &&
+                        is_same_data(settings.data.val, saved.data.val);
+  constexpr const char* harm = ", so its loss would not show how the model does on data that it has not seen.";
+
   const std::set<FileId> trained = ids_of(run.data.train.paths());
   for (const std::string& path : run.data.val.paths()) {
     if (!std::ranges::includes(trained, ids_of({path}))) continue;
-    const std::string cause = cat(path, " is in both --train-data and --val-data, so its loss would not show how the ",
-                                  "model does on data that it has not seen.");
-    const Settings& saved = run.model.settings;
-    const bool began_so = !run.data.is_new && saved.output.val_every > 0 && !saved.data.overfit &&
-                          is_same_data(settings.data.val, saved.data.val);
+    const std::string cause = cat(path, " is in both --train-data and --val-data", harm);
     if (!began_so) {
       throw Error(cause, " Narrow --train-data, as in '*train*.bin', or name other --val-data. With --val-every 0 ",
                   "there is no validation.");
     }
     messages.push_back("There will be no validation: " + cause);
     return false;
+  }
+
+  if (began_so || settings.trust_data) return true;
+  for (const std::string& path : run.data.val.paths()) {
+    for (const std::string& original : run.data.train.paths()) {
+      if (!is_copy(path, original)) continue;
+      throw Error("--val-data ", path, " is a copy of ", original, " in --train-data", harm,
+                  " Name other --val-data, or add --trust-data if you mean it.");
+    }
   }
   return true;
 }

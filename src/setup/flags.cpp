@@ -39,7 +39,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"batch-tokens", "d", training, whole(s.data.batch_tokens, 1), "Tokens in a step, over all ranks (8 micro-batches)"},
     {"no-shuffle", "", training, toggle(s.data.no_shuffle), "Read the training data in order"},
     {"overfit", "", training, toggle(s.data.overfit), "Train on the first batch at every step"},
-    {"trust-data", "", launch, toggle(s.trust_data), "Go on although the data has changed, or is another tokenizer's"},
+    {"trust-data", "", launch, toggle(s.trust_data), "Go on with data that has changed, is another tokenizer's, or validates on a copy"},
   });
   add("Optimizer", {
     {"steps", "x", training, whole(s.optimizer.steps, -1), "The schedule's length; -1 is one epoch (200)"},
@@ -81,6 +81,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"export-type", "", launch, choice(s.output.export_type, {"fp32", "bf16"}), "Of the weights that --export writes (fp32)"},
     {"val-every", "v", output, whole(s.output.val_every, 0), "Steps, and at both ends; 0 is off (50)"},
     {"val-batches", "", output, whole(s.output.val_batches, 1), "Micro-batches over all ranks (8)"},
+    {"val-from-start", "", output, toggle(s.output.val_from_start), "Score the start of the validation data, as llm.c does (spread over all)"},
     {"generate", "g", output, whole(s.sampling.generate, 0, 1 << 24), "Tokens to sample at the end (64 if they can be decoded)"},
     {"sample-every", "s", output, whole(s.sampling.every, 0), "Steps between further samples (0: none)"},
     {"temperature", "", output, real(s.sampling.temperature, not_negative), "0 is greedy (1)"},

@@ -58,10 +58,9 @@ Status status_of_adapters(const Weights& adapter, const Weights& model, const Ba
 
 // Losses can be compared if they are over the same sequences of the same data.
 std::string name_validation_set(const Run& run) {
-  const DataConfig& config = run.settings.data;
   const Corpus& val = run.data.val;
-  const i64 sequences = std::min(run.val_batches * config.micro_batch, Loader(val, config, 0).windows());
-  return checksum(cat(val.fingerprint(), val.fingerprint_of_samples(), " ", sequences, " ", config.seq_len));
+  return checksum(cat(val.fingerprint(), val.fingerprint_of_samples(), " ", run.val_sequences(), " ",
+                      run.settings.data.seq_len, run.validation_order().is_spread() ? " spread" : ""));
 }
 
 }  // namespace

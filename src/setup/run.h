@@ -30,6 +30,14 @@ struct Run : Description {
             config.overfit ? 0 : found.sequence_shift};
   }
 
+  // Which of the validation data is scored. It is the same at every validation.
+  Loader validation_order() const {
+    Loader loader(data.val, settings.data, settings.model.vocab);
+    if (!settings.output.val_from_start) loader.spread(val_batches * settings.data.micro_batch);
+    return loader;
+  }
+  i64 val_sequences() const { return std::min(val_batches * settings.data.micro_batch, validation_order().windows()); }
+
   // What is due after a step. The last step is always validated and sampled.
   bool validates_at(i64 step) const {
     return val_batches > 0 && (step == settings.optimizer.steps || step % settings.output.val_every == 0);

@@ -47,7 +47,9 @@ Json saved_settings(const Description& run) {
 Json upgraded(Json saved) {
   // The first two releases held the tenth out whenever there was no --val-data.
   saved.emplace("holds_out", saved.value("val_data", Json()).is_null());
-  // The first three recorded a warm-up even for a constant schedule, which had none.
+  // The first three scored the start of the validation data.
+  saved.emplace("val_from_start", true);
+  // They recorded a warm-up even for a constant schedule, which had none.
   if (!saved.contains("unused_warmup")) {
     const bool had_none = saved.value("schedule", Json()) == "constant";
     saved["began_in_older_release"] = true;

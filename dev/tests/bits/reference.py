@@ -11,7 +11,7 @@ from train_gpt_tools.runs.verify import arithmetic_of
 
 RECORD = Path("python/train_gpt_tools/runs/reference_run.jsonl")
 PAGE = Path("docs/experiments.md")
-FLAGS = "--model llama:tiny --device cpu --steps 1000 --val-every 100 --val-batches 32"
+FLAGS = "--model llama:tiny --device cpu --steps 1000 --val-every 100 --val-batches 32 --val-from-start"
 TEXT_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 STOPS = [1, *range(100, 1001, 100)]
 SHOWN = (100, 300, 500, 1000)

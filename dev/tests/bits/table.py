@@ -26,6 +26,7 @@ SIZES = {
     "LLAMA": "--model llama:tiny --vocab 256 --layers 2 --width 44 --heads 2 --kv-heads 1 --mlp-width 133 --context 45",
 }
 BRIEFLY = "--steps 3 --warmup 1 --lr 0.01 --micro-batch 2 --batch-tokens 270 --val-batches 1 --generate 6"
+BRIEFLY += " --val-from-start"
 CURVE = ("step", "loss", "grad_norm", "lr", "tokens")
 
 

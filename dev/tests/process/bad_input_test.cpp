@@ -148,7 +148,8 @@ TEST_F(BadInput, HelpAndVersionArePrintedOnce) {
       "-q,--final-lr-fraction -c,--weight-decay --beta1 --beta2 --clip -z,--stage --reduce --recompute --device "
       "--precision --attention --threads --timeout --memory-limit --plan --ranks --json -o,--out -n,--checkpoint-every "
       "--keep --resume --stop-after --export -v,--val-every --val-batches -g,--generate -s,--sample-every "
-      "--temperature --prompt --trace --kv-heads --mlp-width --export-type --keep-every --resume-from --trust-data");
+      "--temperature --prompt --trace --kv-heads --mlp-width --export-type --keep-every --resume-from --trust-data "
+      "--val-from-start");
   Settings settings;
   std::string known;
   for (const Flag& flag : flags_of(settings)) {

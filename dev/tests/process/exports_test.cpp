@@ -151,6 +151,10 @@ TEST_P(Releases, CheckpointsAndExportsOpenWhole) {
   }
 }
 
+TEST_P(Releases, ARunKeepsTheWindowsThatItScored) {
+  EXPECT_TRUE(has(succeed(2, "-o run --resume -v 1 --val-batches 1"), "tokens, from the start"));
+}
+
 TEST_P(Releases, ARunResumesWithItsTenthAndReplacesItsOwnExport) {
   const auto old = contents("model");
   EXPECT_TRUE(has(succeed(3, "-o run --resume -v 0 --stop-after 4 --export model"), "Exported to model."));

@@ -168,8 +168,45 @@ TEST_F(RunData, ValidationOnTheTrainingFilesIsRefused) {
   EXPECT_TRUE(events("run", "val").empty());
 }
 
+TEST_F(RunData, SoIsValidationOnACopyUnlessItIsTrusted) {
+  fs::copy_file(folder / "text.txt", folder / "copy.txt");
+  fs::copy_file(folder / "data/train.bin", folder / "data/copy.bin");
+  EXPECT_TRUE(has(refusal(2, small + "-j copy.txt"), "copy.txt is a copy of"));
+  EXPECT_TRUE(has(refusal(1, small_on_tokens + "-j data/copy.bin"), "--trust-data"));
+  succeed(1, small + "-j copy.txt -x 2 --stop-after 1 -o run --trust-data");
+  succeed(1, "-o run --resume");
+  EXPECT_EQ(events("run", "val").back()["step"], 2);
+
+  std::string almost = get(folder / "text.txt");
+  almost.back() ^= 1;
+  put(folder / "copy.txt", almost);
+  succeed(1, small + "-j copy.txt -x 1");
+}
+
+// The model learns the text's letters. The validation data goes on in digits, which it has never seen.
+TEST_F(RunData, ValidationSeesAllOfItsData) {
+  const std::string letters = get(folder / "text.txt").substr(0, 701);
+  put(folder / "val.txt", letters + std::string(700, '7'));
+  const std::string flags = small + "-j val.txt -x 40 -l 0.02 -v 20 -g 0 ";
+  EXPECT_TRUE(has(succeed(3, flags + "-o spread"), "42 of 1,401 tokens, evenly spread"));
+  EXPECT_TRUE(has(succeed(1, flags + "-o start --val-from-start"), "42 of 1,401 tokens, from the start"));
+  EXPECT_TRUE(has(succeed(1, flags + "-o whole --val-batches 999"), "1,400 of 1,401 tokens\n"));
+  const auto loss = [&](const char* out) { return events(out, "val").back()["loss"].get<double>(); };
+  EXPECT_GT(loss("whole") - loss("start"), 1);
+  EXPECT_NEAR(loss("spread"), loss("whole"), 0.3);
+  EXPECT_NE(events("spread", "start")[0]["scored_on"], events("start", "start")[0]["scored_on"]);
+  EXPECT_EQ(events("spread", "end")[0]["weights_hash"], events("start", "end")[0]["weights_hash"]);
+
+  // A resume, on any number of ranks, scores the windows that the run began with.
+  for (const auto& [out, flag] : {std::pair{"spread", ""}, {"start", "--val-from-start"}}) {
+    succeed(2, cat(flags, flag, " --stop-after 25 -o again_", out));
+    succeed(1, cat("--resume -o again_", out));
+    EXPECT_EQ(events(cat("again_", out), "val"), events(out, "val"));
+  }
+}
+
 TEST_F(RunData, ATextsSplitIsFixedWhenItsRunStarts) {
-  put(folder / "val.txt", get(folder / "text.txt"));
+  put(folder / "val.txt", get(folder / "text.txt").substr(1));
   for (const auto& [first, tokens] : {std::pair{"-v 0", "3,500 tokens"}, {"-v 5", "3,150 tokens"}}) {
     for (const char* out : {"straight", "run", "branch"}) fs::remove_all(folder / out);
     EXPECT_TRUE(has(succeed(1, small + first + " -x 8 -o straight"), tokens));

@@ -156,3 +156,12 @@ def test_no_sequence_of_actions_loses_the_best_epoch(commands, tmp_path, story, 
             "--model", f"{out}/model", "-i", "story.txt", "-x", 0, "-g", 0, "-b", 2, "--val-batches", 99
         )
         assert scored["val"][0]["loss"] == pytest.approx(losses[best], abs=1e-5), actions
+
+
+def test_a_copy_of_the_data_is_no_validation_unless_it_is_trusted(commands, tmp_path, make_llama):
+    make_llama()
+    for name in ("chat.jsonl", "copy.jsonl"):
+        write_conversations(tmp_path / name, [3, 9, 5, 7])
+    words = (FINETUNE, "chat", "chat.jsonl", *ON_CPU, "--val-data", "copy.jsonl", "--epochs", 1, "--out", "run")
+    assert "a copy of chat.jsonl" in commands.refusal(*words)
+    assert "holds epoch 1" in commands.output(*words, "--trust-data")

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 B, T, BATCHES, NEW_TOKENS = 2, 32, 3, 20
 MEASURE = ("--micro-batch", B, "--seq-len", T, "--val-batches", BATCHES, "--generate", NEW_TOKENS, "--temperature", 0)
+MEASURE += ("--val-from-start",)
 DATA = ("--train-data", "tokens/train_000001.bin", "--val-data", "tokens/val_000000.bin")
 
 

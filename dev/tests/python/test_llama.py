@@ -29,6 +29,7 @@ SIZES = {
 # 1e-3, that alone parts transformers in fp32 from itself in float64 by 1e-5. The decay is large so that it shows.
 RATE, DECAY, CLIP = 1e-4, 5.0, 1.0
 SCORE = ("-i", "tokens.bin", "-j", "copy.bin", "--no-shuffle", "-b", B, "-t", T, "--val-batches", ROWS // B, "-g", 0)
+SCORE += ("--val-from-start", "--trust-data")
 TRAIN = (*SCORE, "-d", ROWS * T, "-x", STEPS, "-k", "constant", "-l", RATE, "-c", DECAY, "--clip", CLIP)
 
 DEFAULT = {"rope_type": "default", "rope_theta": 70.0}

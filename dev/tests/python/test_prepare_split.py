@@ -154,3 +154,14 @@ def test_a_kill_while_the_files_move_leaves_no_part_of_a_set(commands, tmp_path,
         assert set(contents(out)) == set(contents(tmp_path / "new")) | ({"notes"} if shared else set())
     assert (process.returncode, read_all(out)) == (0, new)
     assert outcomes == ({"old", "refused"} if shared else {"old", "new"})
+
+
+def test_a_copy_of_a_validation_file_is_treated_like_the_file_itself(commands, tmp_path, flags, tokens_of):
+    (tmp_path / "texts").mkdir()
+    for name, text in (("texts/a.txt", "The first."), ("texts/b.txt", "The other."), ("copy.txt", "The other.")):
+        (tmp_path / name).write_text(text)
+    assert "a copy of texts/b.txt" in commands.refusal(PREPARE, "texts/b.txt", "--val-data", "copy.txt", *flags)
+    assert "texts/b.txt is a copy" in commands.finish(PREPARE, "texts", "--val-data", "copy.txt", *flags)[1]
+    assert read_split(tmp_path / "out", "train") == tokens_of("The first.")
+    commands.finish(PREPARE, "texts", "--val-data", "copy.txt", "--trust-data", *flags)
+    assert read_split(tmp_path / "out", "train") == tokens_of("The first.", "The other.")

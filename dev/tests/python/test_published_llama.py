@@ -21,7 +21,7 @@ def served(name):
 def test_the_loss_on_text(commands, tmp_path, sample_file):
     folder, text = served("HuggingFaceTB/SmolLM2-135M"), Path(os.environ.get("TINY_SHAKESPEARE", sample_file))
     commands.output(PREPARE, text.resolve(), "--tokenizer", folder, "--out", "tokens")
-    flags = ("-j", "tokens/val*.bin", "-b", 1, "-t", 256, "--val-batches", 2, "-x", 0, "-g", 0)
+    flags = ("-j", "tokens/val*.bin", "-b", 1, "-t", 256, "--val-batches", 2, "--val-from-start", "-x", 0, "-g", 0)
     ours = commands.train("-e", folder, *flags, ranks=2)["val"][0]["loss"]
 
     tokens = torch.tensor(read_split(tmp_path / "tokens", "val")[:513])

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 T = 16
 SCORE = ("-i", "tokens/train*.bin", "-j", "tokens/val*.bin", "-b", 2, "-t", T, "--val-batches", 1, "-g", 0, "-x", 0)
+SCORE += ("--val-from-start",)
 QUESTION = [{"role": "user", "content": "Who is the king?"}]
 
 

@@ -1,5 +1,6 @@
 """From the files, globs and folders that the user names to a list of files, each once and none of them our own."""
 
+import filecmp
 import glob
 import json
 import re
@@ -9,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from train_gpt_tools import staging
-from train_gpt_tools.command import BadInput
+from train_gpt_tools.command import BadInput, say
 from train_gpt_tools.data.presets import PRESETS
 from train_gpt_tools.models import hub
 
@@ -77,8 +78,9 @@ def _matches(pattern: str) -> list[Path]:
     raise BadInput(f"{pattern} matches no file. For a Hugging Face data set, use --dataset NAME.")
 
 
-def files_named(patterns: Iterable[str], but_not: Sequence[Path] = ()) -> list[Path]:
-    """A file is the same under any path or link. `but_not` has the validation files, which a glob may match too."""
+def files_named(patterns: Iterable[str], but_not: Sequence[Path] = (), keeps_copies: bool = False) -> list[Path]:
+    """A file is the same under any path or link. `but_not` has the validation files, which a glob may match too.
+    Copies of those are left out as well."""
 
     def identity(path: Path) -> tuple[int, int]:
         status = path.stat()
@@ -94,4 +96,15 @@ def files_named(patterns: Iterable[str], but_not: Sequence[Path] = ()) -> list[P
             files.setdefault(identity(path), path)
     if files and excluded >= files.keys():
         raise BadInput("--val-data names all of the input, which leaves nothing to train on. Name another file.")
-    return [path for key, path in files.items() if key not in excluded]
+    kept = [path for key, path in files.items() if key not in excluded]
+    if keeps_copies:
+        return kept
+    copies = [path for path in kept if any(filecmp.cmp(path, other, shallow=False) for other in but_not)]
+    if copies and copies == kept:
+        raise BadInput(
+            f"--val-data holds a copy of {copies[0]}, which leaves nothing else to train on. "
+            "Name another file, or add --trust-data if you mean it."
+        )
+    for path in copies:
+        say(f"{path} is a copy of a file in --val-data, so it is not trained on.")
+    return [path for path in kept if path not in copies]

@@ -44,6 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--adapter", metavar="NAME|FOLDER", help="a PEFT adapter of that model, whose template and stop tokens win")
     add("--val-tokens", metavar="N", type=int, help="about N validate (a tenth, at most 1048576); 0 is none")
     add("--val-data", metavar="INPUT", action="append", default=[], help="validate on this, and hold nothing out")
+    add("--trust-data", action="store_true", help="train on a file even if --val-data holds a copy of it")
     add("--shard-tokens", metavar="N", type=int, default=10**8, help="the most in one file (100000000)")
 
     add = parser.add_argument_group("data sets").add_argument
@@ -189,7 +190,7 @@ def main() -> None:
     arguments = parse_arguments()
     preset = PRESETS.get(arguments.preset, Preset())
     val_files = inputs.files_named(arguments.val_data)
-    files = inputs.files_named(arguments.inputs, but_not=val_files)
+    files = inputs.files_named(arguments.inputs, but_not=val_files, keeps_copies=arguments.trust_data)
     items = open_source(arguments, preset, files)
     val_items = file_items(val_files, reading_of(arguments, preset)) if val_files else None
     with staged(arguments.out, replaces=inputs.earlier_result(arguments.out)) as stage:

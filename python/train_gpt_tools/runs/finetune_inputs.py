@@ -104,6 +104,8 @@ def _prepare_flags(arguments: Arguments, model: Model, is_lora: bool) -> list[ob
         raise BadInput(f"{model.name} has no tokenizer files. Name the model whose tokenizer it uses with --tokenizer.")
     if arguments.given.seq_len:
         flags += ["--seq-len", arguments.given.seq_len]
+    if arguments.given.trust_data:
+        flags.append("--trust-data")
     held_out = ["--val-tokens=0"] if arguments.val_tokens() else [f"--val-data={one}" for one in arguments.val_data]
     return [*flags, *arguments.prepare_flags, *held_out]
 
