@@ -65,7 +65,7 @@ def test_an_empty_cell_is_skipped_and_counted(prepare, tokens_of):
 
 def test_a_table_without_a_known_column_is_text_with_a_warning(prepare, tokens_of):
     assert prepare(table(), name="a.csv") == tokens_of(table())
-    assert "name a column with --field" in prepare.errors
+    assert "Choose the text with --field" in prepare.errors
     assert prepare(table(), "--format", "text", name="a.csv") == tokens_of(table())
     assert prepare.errors == ""
 
@@ -76,7 +76,7 @@ def test_a_table_without_a_known_column_is_text_with_a_warning(prepare, tokens_o
         ('id\tbody\n1\t"Go," he said.\n', "add --no-quotes", ["--no-quotes"], ['"Go," he said.']),
         ("id;body;cost, net\n1;a, b;2\n", "with --separator", ["--separator", ";"], ["a, b"]),
         ("id:body\n1:a\n", "with --separator", ["--separator", ":"], ["a"]),
-        ("id,words\n1,a\n", "Name a column with --field", ["--field", "words"], ["a"]),
+        ("id,words\n1,a\n", "Choose the text with --field", ["--field", "words"], ["a"]),
         ("kind,words\nbody,a\n", "name a column of the real one", ["--field", "words"], ["a"]),
         ("id,body\n1,café\n".encode("cp1252"), "--encoding cp1252", ["--encoding", "cp1252"], ["café"]),
     ],

@@ -1,8 +1,8 @@
 """What one run of prepare is asked to do, and what it has written."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,10 @@ class Job:
     arguments: Namespace
     preset: Preset
     folder: Path
+
+    def through(self, step: Callable[[Iterable[Item]], Iterable[Item]]) -> "Job":
+        """The same job, with one more step on the way of all that it reads."""
+        return replace(self, items=step(self.items), val_items=None if self.val_items is None else step(self.val_items))
 
     def writer(self, layout: Layout) -> ShardWriter:
         return ShardWriter(self.folder, layout, self.arguments.shard_tokens, self.preset.prefix, self.preset.numbered)

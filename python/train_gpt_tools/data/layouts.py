@@ -31,7 +31,7 @@ def is_conversation(record: Record) -> bool:
     return any(all(map(record.has, layout)) for layout in LAYOUTS)
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
     """The parser of JSON arrays gives Decimal for 21.5, and Parquet has such types as dates."""
     return float(value) if isinstance(value, Decimal) else str(value)
 
@@ -42,7 +42,7 @@ class _Fields:
     def __init__(self, record: Record) -> None:
         self.place, self._is_flat = record.place, record.is_flat
         values = {field: value for field in FIELDS if (value := record.get(field)) is not None}
-        text = mended(json.dumps(values, ensure_ascii=False, default=_as_json))
+        text = mended(json.dumps(values, ensure_ascii=False, default=as_json))
         if (size := len(text.encode())) > MOST_BYTES:
             raise BadInput(
                 f"{self.place} is a conversation of {size:,} bytes, and the limit is {MOST_BYTES:,}. "

@@ -7,6 +7,7 @@ examples:
   train-gpt-tools prepare book.txt --out runs/data/book
   train-gpt-tools prepare 'crawl/*.jsonl.zst' --field content --out runs/data/crawl
   train-gpt-tools prepare chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --out runs/data/chat
+  train-gpt-tools prepare faq.csv --prompt-field q --answer-field a --chat-template plain --out runs/data/faq
   train-gpt-tools prepare train.bin --format uint16 --out runs/data/from_nanogpt
   train-gpt-tools prepare --dataset roneneldan/TinyStories --out runs/data/stories
   train-gpt-tools prepare --preset fineweb --out runs/data/fineweb
@@ -23,9 +24,8 @@ from pathlib import Path
 
 from train_gpt_tools import command
 from train_gpt_tools.command import BadInput, shell_words
-from train_gpt_tools.data import inputs, remote, row_output, stream_output
+from train_gpt_tools.data import columns, inputs, layouts, remote, row_output, stream_output
 from train_gpt_tools.data.job import Job, Result, source_name
-from train_gpt_tools.data.layouts import is_conversation
 from train_gpt_tools.data.presets import PRESETS, Preset
 from train_gpt_tools.data.records import Record
 from train_gpt_tools.data.shards import MOST_SEQ_LEN, MOST_TOKENS
@@ -56,6 +56,9 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("reading").add_argument
     add("--field", metavar="NAME", action="append", help="the key or column that holds a record's text (text)")
     add("--fields", metavar="A,B", help="several, which are joined with a blank line between them")
+    add("--prompt-field", metavar="NAME", help="with --answer-field: read two columns as a question and its answer")
+    add("--answer-field", metavar="NAME", help="the column that the model learns to write")
+    add("--refuse-labels", action="store_true", help="as finetune does: stop if a label beside a text would go unused")
     add("--format", choices=FORMATS, default="auto", help="overrides the guess; uint16 and uint32 are bare ids (auto)")
     add("--encoding", metavar="NAME", default="utf-8", help="of files without a byte-order mark (utf-8)")
     add("--paragraphs", action="store_true", help="in plain text, a blank line ends a document")
@@ -78,7 +81,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments() -> argparse.Namespace:
-    """Afterwards `fields` is a tuple of the names that --field or --fields gave."""
+    """Afterwards `fields` is a tuple of all the columns that flags have named."""
     arguments = make_parser().parse_intermixed_args()
     if not 0 < arguments.shard_tokens <= MOST_TOKENS:
         raise BadInput(f"--shard-tokens must be from 1 to {MOST_TOKENS}.")
@@ -103,23 +106,39 @@ def parse_arguments() -> argparse.Namespace:
         arguments.separator = "\t"
     if arguments.separator is not None and (len(arguments.separator) != 1 or arguments.separator in '"\r\n'):
         raise BadInput("--separator takes one character, such as ';', or the word tab.")
+    arguments.fields = named_columns(arguments)
+    return arguments
 
-    single = arguments.field or []
+
+def named_columns(arguments: argparse.Namespace) -> tuple[str, ...]:
+    single, pair = arguments.field or [], (arguments.prompt_field, arguments.answer_field)
+    if pair != (None, None):
+        if not all(pair) or pair[0].strip().casefold() == pair[1].strip().casefold():
+            raise BadInput("--prompt-field and --answer-field go together, and each names a column of its own.")
+        if single or arguments.fields:
+            raise BadInput("--prompt-field and --answer-field make conversations. Leave out --field and --fields.")
+        return pair
     if single and arguments.fields:
         raise BadInput("name the text with either --field or --fields, not both.")
     if len(set(single)) > 1:
         joined = shell_words(",".join(single))
         command.say(f"warning: only the last --field, {single[-1]}, is used. To join them, use --fields {joined}.")
     several = [name.strip() for name in (arguments.fields or "").split(",") if name.strip()]
-    arguments.fields = tuple(several or single[-1:])
-    if arguments.chat and arguments.fields:
+    if arguments.chat and (several or single):
         raise BadInput("--chat finds a conversation's fields itself. Leave out --field and --fields.")
-    return arguments
+    return tuple(several or single[-1:])
 
 
 def reading_of(arguments: argparse.Namespace, preset: Preset) -> Reading:
-    paragraphs, quotes = arguments.paragraphs or preset.paragraphs, not arguments.no_quotes
-    return Reading(arguments.format, arguments.encoding, arguments.fields, paragraphs, arguments.separator, quotes)
+    return Reading(
+        format=arguments.format,
+        encoding=arguments.encoding,
+        fields=arguments.fields,
+        paragraphs=arguments.paragraphs or preset.paragraphs,
+        separator=arguments.separator,
+        quotes=not arguments.no_quotes,
+        needs_records=bool(arguments.prompt_field),
+    )
 
 
 def open_source(arguments: argparse.Namespace, preset: Preset, files: list[Path]) -> Iterator[Item]:
@@ -140,9 +159,9 @@ def open_source(arguments: argparse.Namespace, preset: Preset, files: list[Path]
 
 def starts_conversations(first: Item, arguments: argparse.Namespace) -> bool:
     """The first record decides for all of them."""
-    if arguments.chat:
+    if arguments.chat or arguments.prompt_field:
         return True
-    if not isinstance(first, Record) or arguments.fields or not is_conversation(first):
+    if not isinstance(first, Record) or arguments.fields or not layouts.is_conversation(first):
         return False
     if first.get("text") is None:
         return True
@@ -156,12 +175,19 @@ def write_files(job: Job, files: list[Path]) -> Result:
     if (first := next(items, None)) is None:
         raise BadInput(f"there is no text in {source_name(arguments)}.")
     job = replace(job, items=chain([first], items))
-    if starts_conversations(first, arguments):
-        return row_output.write_conversations(job)
-    if arguments.pack or arguments.chat_template:
+    is_chat = starts_conversations(first, arguments)
+    if not is_chat and (arguments.pack or arguments.chat_template):
         command.say("warning: --pack and --chat-template go with conversations, and the input is not read as such.")
-    if not isinstance(first, Ids):
-        return stream_output.write_documents(job)
+
+    refuses_labels = arguments.refuse_labels and not is_chat and not arguments.fields
+    left_out = columns.LeftOut(arguments.fields or (layouts.FIELDS if is_chat else ("text",)), refuses_labels)
+    job = job.through(left_out.watch)
+    if arguments.prompt_field:
+        job = job.through(lambda records: columns.as_conversations(records, *arguments.fields))
+    if is_chat or not isinstance(first, Ids):
+        result = row_output.write_conversations(job) if is_chat else stream_output.write_documents(job)
+        result.notes.extend(left_out.notes())
+        return result
     # Without a tokenizer, a pass of its own finds how wide the ids are. A pipe can be read only once.
     if not arguments.tokenizer and not all(path.is_file() for path in files):
         raise BadInput("token ids from a pipe need --tokenizer, which tells how large they can be.")

@@ -10,6 +10,8 @@ import pyarrow.parquet
 from train_gpt_tools.command import BadInput, gist, libraries
 from train_gpt_tools.data import streams
 
+CHOOSE_COLUMNS = "Choose the text with --field, or a question and its answer with --prompt-field and --answer-field."
+
 
 def find_name(wanted: str, names: Sequence[str]) -> str | None:
     """The name as it is, or else in another letter case or with spaces around it."""
@@ -46,7 +48,7 @@ def without_nulls(value: Any) -> Any:
 
 def no_field(place: str, field: str, fields: Iterable[str]) -> BadInput:
     names = json.dumps(list(fields), ensure_ascii=False)
-    return BadInput(f'{place} has no "{field}", only {names}. Choose the text with --field.')
+    return BadInput(f'{place} has no "{field}", only {names}. {CHOOSE_COLUMNS}')
 
 
 def mended(text: str) -> str:

@@ -30,6 +30,7 @@ class Reading:
     paragraphs: bool
     separator: str | None
     quotes: bool
+    needs_records: bool  # Plain text is of no use, whatever a file is called.
 
     def wanted_fields(self) -> tuple[str, ...]:
         return self.fields or ("text", *layouts.FIELDS)
@@ -37,7 +38,7 @@ class Reading:
 
 def _table_header(text: streams.Text, how: Reading) -> tables.Header | None:
     """None means plain text. Excel names its tab-separated files .txt, so with --field any name may be a table's."""
-    is_declared, is_named = how.format != "auto" or how.separator, TABLE_NAME.search(text.name)
+    is_declared, is_named = how.format != "auto" or how.separator or how.needs_records, TABLE_NAME.search(text.name)
     if not (is_declared or is_named or how.fields) or not text.start.strip():
         return None
     choices = [how.fields] if how.fields else [("text",), *layouts.LAYOUTS]
@@ -48,10 +49,10 @@ def _table_header(text: streams.Text, how: Reading) -> tables.Header | None:
     fault = f"{text.name} has no header with {wanted} in it (it starts with {first_line!r})"
     if is_declared or (is_named and how.fields):
         raise BadInput(
-            f"{fault}. Name a column with --field, or the character between columns with --separator. "
+            f"{fault}. {records.CHOOSE_COLUMNS} Name the character between columns with --separator. "
             "A table without a header needs one as its first line. For plain text, add --format text."
         )
-    say(f"warning: {fault}, so it is read as plain text. If it is a table, name a column with --field.")
+    say(f"warning: {fault}, so it is read as plain text. Is it a table? {records.CHOOSE_COLUMNS}")
     return None
 
 

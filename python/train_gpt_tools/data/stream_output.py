@@ -26,6 +26,8 @@ from train_gpt_tools.data.token_ids import Ids
 from train_gpt_tools.data.vocabulary import Vocabulary
 from train_gpt_tools.models import hub
 
+SHOWN_TOKENS = 40
+
 
 def _no_text(job: Job) -> BadInput:
     return BadInput(f"there is no text in {source_name(job.arguments)}.")
@@ -78,6 +80,16 @@ def _validate_on_sample(stretches: Iterable[Stretch], layout: Layout, job: Job) 
         return Result(_write_both(val, train, layout, job), notes=notes)
 
 
+def _noting_start(stretches: Iterable[Stretch], start: list[int]) -> Iterator[Stretch]:
+    """Passes them on, and puts the first document's first tokens into `start`: one more than are shown."""
+    is_first = True
+    for stretch in stretches:
+        if is_first:
+            start += stretch.tokens[: SHOWN_TOKENS + 1 - len(start)].tolist()
+            is_first = not stretch.ends_document
+        yield stretch
+
+
 def write_documents(job: Job) -> Result:
     arguments = job.arguments
     vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2, arguments.adapter)
@@ -91,14 +103,20 @@ def write_documents(job: Job) -> Result:
         pieces = document_pieces(only(items, (Piece, Record), "documents"), arguments.fields or ("text",))
         return Encoder(vocabulary, frame).encode(pieces)
 
-    def arrays(items: Iterable[Item]) -> Iterator[Tokens]:
-        return (stretch.tokens for stretch in encoded(items))
+    def arrays(stretches: Iterable[Stretch]) -> Iterator[Tokens]:
+        return (stretch.tokens for stretch in stretches)
 
+    shown: list[int] = []
+    stretches = _noting_start(encoded(job.items), shown)
     if job.val_items is not None or arguments.val_tokens == 0:
-        return Result(_write_both(arrays(job.val_items or ()), arrays(job.items), layout, job))
-    if arguments.preset:
-        return _validate_on_start(arrays(job.items), layout, job)
-    return _validate_on_sample(encoded(job.items), layout, job)
+        result = Result(_write_both(arrays(encoded(job.val_items or ())), arrays(stretches), layout, job))
+    elif arguments.preset:
+        result = _validate_on_start(arrays(stretches), layout, job)
+    else:
+        result = _validate_on_sample(stretches, layout, job)
+    example = vocabulary.backend.decode(shown[:SHOWN_TOKENS], skip_special_tokens=False)
+    result.notes[:0] = ["The first document:", example + " [...]" * (len(shown) > SHOWN_TOKENS), ""]
+    return result
 
 
 def write_ids(job: Job, read_again: Callable[[], Iterable[Item]]) -> Result:

@@ -11,7 +11,7 @@ from train_gpt_tools.command import BadInput
 
 PREPARE_SWITCHES = ("--paragraphs", "--no-quotes", "--chat")
 PREPARE_OPTIONS = (
-    *("--field", "--fields", "--format", "--encoding", "--separator"),
+    *("--field", "--fields", "--prompt-field", "--answer-field", "--format", "--encoding", "--separator"),
     *("--tokenizer", "--val-tokens", "--chat-template"),
 )
 
@@ -30,9 +30,10 @@ Fine-tunes a pretrained model on text or on conversations, and writes its best e
   --resume         continue the run in --out
   --plan           say what the run would take, and fetch no weights
 
-These go to prepare: --field, --fields, --format, --encoding, --paragraphs, --separator, --no-quotes, --tokenizer,
---val-tokens, --chat and --chat-template. --seq-len goes to both prepare and train_gpt. Any other flag goes to
-train_gpt, and overrides the choice made here, as --steps 20 and --lr 3e-5 do.
+These go to prepare: --field, --fields, --prompt-field, --answer-field, --format, --encoding, --paragraphs,
+--separator, --no-quotes, --tokenizer, --val-tokens, --chat and --chat-template. --seq-len and --trust-data go to both
+prepare and train_gpt. Any other flag goes to train_gpt, and overrides the choice made here, as --steps 20 and
+--lr 3e-5 do.
 
 RANKS sets the number of ranks (one for each GPU, or 1)."""
 

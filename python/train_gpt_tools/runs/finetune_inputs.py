@@ -91,7 +91,7 @@ def _bytes_as_they_are(arguments: Arguments) -> Data:
 
 
 def _prepare_flags(arguments: Arguments, model: Model, is_lora: bool) -> list[object]:
-    flags = [*model.adapter_flags(), *(["--lora"] if is_lora else [])]
+    flags = [*model.adapter_flags(), "--refuse-labels", *(["--lora"] if is_lora else [])]
     borrows_tokenizer = any(flag.startswith("--tokenizer=") for flag in arguments.prepare_flags)
     if is_lora and borrows_tokenizer and hub.has_tokenizer(model.folder):
         raise BadInput(
