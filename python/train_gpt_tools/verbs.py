@@ -19,7 +19,7 @@ VERBS = {
     "compare": Verb("runs.compare", "scripts/compare.sh", "checks every stage against the unsharded baseline"),
     "verify": Verb("runs.verify", "scripts/verify.sh", "replays a run's last steps, and checks the bits"),
     "reproduce": Verb("runs.reproduce", "scripts/reproduce.sh", "repeats the published run, and checks the bits"),
-    "plot": Verb("runs.plot", "scripts/plot.py", "draws runs side by side"),
+    "plot": Verb("runs.plot", "scripts/plot.py", "draws runs side by side, and ranks them"),
     "plot-trace": Verb("runs.plot_trace", "scripts/plot_trace.py", "draws one round of a trace"),
     "tensorboard": Verb("runs.to_tensorboard", "scripts/to_tensorboard.py", "copies runs' metrics for TensorBoard"),
 }

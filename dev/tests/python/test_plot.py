@@ -37,7 +37,7 @@ def real_run(tmp_path_factory):
 
 
 def test_a_run_is_read_as_it_was_written(real_run):
-    from train_gpt_tools.runs.plot import read_run
+    from train_gpt_tools.runs.curves import read_run
 
     events = [json.loads(line) for line in (real_run / "metrics.jsonl").read_text().splitlines()]
     found = read_run(real_run)
@@ -50,7 +50,7 @@ def test_a_run_is_read_as_it_was_written(real_run):
 
 
 def test_the_steps_of_llmc_are_shifted_and_its_last_value_stands(tmp_path):
-    from train_gpt_tools.runs.plot import read_run
+    from train_gpt_tools.runs.curves import read_run
 
     (tmp_path / "main.log").write_text(
         "s:0 tel:11.0000\ns:0 eval:0.2500\ns:0 trl:10.9000 lr:0.000001 norm:15.20\ns:1 trl:9.0000\n"
@@ -61,7 +61,8 @@ def test_the_steps_of_llmc_are_shifted_and_its_last_value_stands(tmp_path):
 
 
 def test_runs_that_are_equal_unfinished_diverged_or_from_llmc_share_a_picture(real_run, tmp_path):
-    from train_gpt_tools.runs.plot import COLORS, MEMORY_COLORS
+    from train_gpt_tools.runs.plot_comparison import COLORS
+    from train_gpt_tools.runs.plot_parts import MEMORY_COLORS
 
     lines = (real_run / "metrics.jsonl").read_text().splitlines()
     (tmp_path / "going.jsonl").write_text("\n".join(lines[:6])[:-70])
@@ -108,6 +109,7 @@ def write_run(folder, losses, first_step=1, ranks=1, norm=1.0, **settings):
         ([{}, {"layers": 12}], ["layers 4", "layers 12"]),
         ([{"train_data": "/data/a/*.bin"}, {"train_data": None}], ["train-data a/*.bin", "train-data default"]),
         ([{}, {"beta1": 0.9}], ["0", "1"]),
+        ([{"lr": 0.0003, "seed": 123456789, "model": "llama:tiny"}, {}], ["0", "1"]),
     ],
 )
 def test_runs_are_labelled_by_what_differs(settings, labels, tmp_path, monkeypatch):
@@ -140,7 +142,7 @@ def test_a_sweep_with_branches_says_where_each_parts(tmp_path):
     ]
     done = run("plot.py", *runs, "--out", tmp_path / "sweep.svg")
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.splitlines()[:-1] == [
+    assert done.stdout.splitlines()[:6] == [
         "lr 0.001: within 0.5",
         "lr 0.002: identical",
         "lr 0.004: identical",
@@ -149,15 +151,80 @@ def test_a_sweep_with_branches_says_where_each_parts(tmp_path):
         "lr 0.004 parts from lr 0.003 at step 5.",
     ]
     picture = (tmp_path / "sweep.svg").read_text()
-    for text in ("Validation loss", "Gradient norm", "Learning rate", "Tokens a second", "parts at step 4"):
+    for text in ("Validation loss", "Gradient norm", "Learning rate", "Tokens a second", "Training loss"):
         assert text in picture
+
+
+def test_runs_that_should_agree_are_drawn_with_their_difference(tmp_path):
+    runs = [write_run(tmp_path / "one", [2.0, 1.0]), write_run(tmp_path / "two", [2.0, 1.5], ranks=2)]
+    assert run("plot.py", *runs, "--out", tmp_path / "a.svg").returncode == 0
+    assert "stage 3, 2 ranks: within 0.5, parts at step 2" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_study_is_ranked_and_its_branches_have_what_they_inherited(tmp_path):
+    """Three rates, a branch, a branch of that, and a run on other data. All of it is then moved."""
+    tiny = "--device cpu --threads 1 --layers 1 --heads 1 --width 16 --seq-len 16 -x 12 -g 0 -v 4 --keep-every 4"
+    study = {f"rate_{rate}": f"{tiny} --lr {rate}" for rate in ("0.003", "0.03", "0.0003")}
+    study["branch"] = "--resume-from runs/rate_0.003/checkpoints/step_00000004 --lr 0.01 --stop-after 8 --device cpu"
+    study["twig"] = "--resume-from runs/branch --clip 0.1 --device cpu"
+    study["other"] = f"{tiny} -i other.txt"
+    (tmp_path / "other.txt").write_text("ab" * 3000)
+    for name, flags in study.items():
+        words = [*LAUNCH, "-np", "1", Path(TRAIN_GPT).resolve(), *flags.split(), "--out", f"runs/{name}"]
+        subprocess.run(words, check=True, capture_output=True, cwd=tmp_path)
+    (tmp_path / "runs").rename(tmp_path / "moved")
+    runs = [tmp_path / "moved" / name for name in study]
+
+    done = run("plot.py", *runs, "--out", tmp_path / "study.png")
+    assert "did not all validate on the same data" in done.stderr
+    assert "no step in common" not in done.stdout
+    assert "twig parts from rate_0.003 at step 6." in done.stdout
+
+    def last_loss(folder):
+        events = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return [event["loss"] for event in events if event["event"] == "val"][-1]
+
+    best_first = sorted(runs, key=last_loss)
+    rows = [line.split() for line in done.stdout.split("\n\n")[1].splitlines()[1:]]
+    assert [(row[0], row[-1]) for row in rows] == [(f"{last_loss(each):.4f}", each.name) for each in best_first]
+    done = run("plot.py", *runs, "--out", tmp_path / "study.png", "--json", "--labels", "a, b,c,d,e,_f")
+    places = json.loads(done.stdout)
+    assert [(place["run"], place["val_loss"]) for place in places] == [(str(one), last_loss(one)) for one in best_first]
+    assert {place["label"]: place["data"] for place in places} == dict.fromkeys("abcde", 1) | {"_f": 2}
+
+
+@pytest.mark.parametrize("count", [1, 12, 40])
+def test_the_legend_of_a_study_covers_nothing_and_stays_in_the_picture(count, tmp_path):
+    from train_gpt_tools.runs import plot_study
+    from train_gpt_tools.runs.curves import read_run
+
+    runs = [read_run(write_run(tmp_path / str(index), [3.0, index], seed=index)) for index in range(count)]
+    runs[0].label = "a label that goes on " * 20
+    figure = plot_study.picture(runs)
+    figure.draw_without_rendering()
+    large, *small = figure.axes
+    legend = large.get_legend().get_window_extent()
+    assert large.get_title("left") + large.get_title() == "Validation loss"
+    assert len(large.get_legend().get_texts()) == count
+    assert figure.bbox.contains(legend.x0, legend.y0)
+    assert figure.bbox.contains(legend.x1, legend.y1)
+    assert not any(legend.overlaps(axes.bbox) for axes in figure.axes)
+    assert all(large.bbox.width > 2 * axes.bbox.width for axes in small)
+
+
+def test_runs_without_a_finite_loss_are_ranked_last(tmp_path):
+    (tmp_path / "main.log").write_text("s:0 trl:10.9000\n")
+    runs = [tmp_path / "main.log", write_run(tmp_path / "nan", [None], lr=9), write_run(tmp_path / "good", [7.0])]
+    done = run("plot.py", *runs, "--out", tmp_path / "a.png", "--json")
+    assert done.stderr == ""
+    assert [(place["val_loss"], place["step"]) for place in json.loads(done.stdout)] == [(7, 1), (None, 1), (None, None)]
 
 
 def test_one_run_without_memory_figures_is_drawn(tmp_path):
     (tmp_path / "main.log").write_text("s:0 trl:10.9000\ns:1 trl:10.5000\n")
     done = run("plot.py", tmp_path, "--out", tmp_path / "plot.svg")
     assert (done.returncode, done.stderr) == (0, "")
-    assert "Loss" in (tmp_path / "plot.svg").read_text()
+    assert "Training loss" in (tmp_path / "plot.svg").read_text()
 
 
 def test_a_round_is_one_forward_and_one_backward_pass(real_run):
@@ -185,6 +252,7 @@ def test_a_trace_is_drawn_with_both_lanes(real_run, tmp_path):
         ("plot.py", "RUN/checkpoints", "holds neither"),
         ("plot.py", "RUN/trace.json", "has no losses"),
         ("plot.py", "RUN --out RUN/plot.doc", "should end in .png"),
+        ("plot.py", "RUN RUN --labels one", "one label for each run"),
         ("plot_trace.py", "RUN/missing", "No such file"),
         ("plot_trace.py", "RUN/metrics.jsonl", "not a whole trace"),
         ("plot_trace.py", "RUN/trace.json --rank 2", "nothing for --rank 2"),
@@ -207,7 +275,7 @@ def test_any_name_is_shown_as_text(real_run, tmp_path):
 
 
 def test_scratch_counts_among_the_activations(tmp_path):
-    from train_gpt_tools.runs.plot import read_run
+    from train_gpt_tools.runs.curves import read_run
 
     sizes = dict.fromkeys(("weights", "gradients", "optimizer", "buffers", "activations", "attention_scratch"), 1)
     events = [{"event": "step", "step": 1, "loss": 1}, {"event": "end", "bytes_per_rank": sizes}]

@@ -13,6 +13,7 @@ from train_gpt_tools.runs import launch
 from train_gpt_tools.runs.metrics import Event, experiment_of, parse_events, printable
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "buffers", "activations")
+LONGEST_LABEL = 40
 LLMC_LINE = re.compile(r"s:(\d+) (trl|tel):(-?(?:\d+\.\d+|nan|inf))\s")
 
 Curve = dict[int, float]
@@ -24,9 +25,18 @@ class Run:
     label: str
     experiment: dict[str, Any] = field(default_factory=dict)  # Its settings, as of the last resume.
     shape_settings: set[str] = field(default_factory=set)  # The model's name implies these, unless flags override them.
-    steps: dict[int, Event] = field(default_factory=dict)  # From 1, or for a branch from after its checkpoint.
+    steps: dict[int, Event] = field(default_factory=dict)  # By their numbers, from 1.
     val_losses: Curve = field(default_factory=dict)  # By the number of updates before.
     memory: dict[str, float] = field(default_factory=dict)
+    scored_on: str = "unknown"  # Names the tokens of its last validation.
+    jobs_scored_on: str = "unknown"  # The same for the job that is being read, which may not have validated yet.
+    source: tuple[str, str] | None = None  # For a branch, its --resume-from and its --out, as they were typed.
+    inherited_steps: int = 0
+
+    @property
+    def short_label(self) -> str:
+        """For a picture. The end of a path says most."""
+        return self.label if len(self.label) <= LONGEST_LABEL else "…" + self.label[1 - LONGEST_LABEL :]
 
     def curve(self, name: str) -> Curve:
         return {step: number(event[name]) for step, event in self.steps.items() if name in event}
@@ -49,6 +59,14 @@ def roles_in(start: Event) -> dict[str, str]:
         return {}
 
 
+def scored_on(start: Event) -> str:
+    """Earlier releases did not name the tokens, so the settings that chose them stand in."""
+    settings = start["settings"]
+    data = settings.get("val_data") or settings.get("train_data")
+    sequences = settings.get("micro_batch", 0) * settings.get("val_batches", 0)
+    return str(start.get("scored_on") or (data, settings.get("seq_len"), sequences))
+
+
 def read_event(run: Run, event: Event) -> None:
     if event["event"] == "start" and "stage" in event:
         roles = roles_in(event)
@@ -57,16 +75,20 @@ def read_event(run: Run, event: Event) -> None:
         run.label = f"stage {event['stage']}, {event['ranks']} rank{'s' * (event['ranks'] > 1)}"
         if event["settings"]["reduce"] == "native":
             run.label += ", native"
+        run.jobs_scored_on = scored_on(event)
+        if (source := event["settings"].get("resume_from")) and not run.steps:
+            run.source = (str(source), str(event["settings"]["out"]))
     elif event["event"] == "step":
         run.steps[int(event["step"])] = event
     elif event["event"] == "val":
         run.val_losses[int(event["step"])] = number(event["loss"])
+        run.scored_on = run.jobs_scored_on
     elif event["event"] == "end" and "bytes_per_rank" in event:
         run.memory = {part: float(event["bytes_per_rank"][part]) for part in MEMORY_PARTS}
         run.memory["activations"] += float(event["bytes_per_rank"].get("attention_scratch", 0))
 
 
-def read_run(path: Path) -> Run:
+def read_own_steps(path: Path) -> Run:
     file = path
     if path.is_dir():
         file = path / "main.log" if not (path / "metrics.jsonl").exists() else path / "metrics.jsonl"
@@ -91,8 +113,40 @@ def read_run(path: Path) -> Run:
     return run
 
 
+def source_folder(branch: Run) -> Path | None:
+    """It is looked for where it lay relative to the branch, since a study is often moved whole, and then as typed."""
+    if not branch.source:
+        return None
+    typed, out = branch.source
+    for named in (Path(os.path.normpath(Path(branch.name) / os.path.relpath(typed, out))), Path(typed)):
+        # --resume-from names a checkpoint, the folder of those, or the run's folder.
+        for folder in (named, named.parent, named.parent.parent):
+            if (folder / "metrics.jsonl").is_file() and (folder == named or "checkpoints" in named.parts[-2:]):
+                return folder
+    return None
+
+
+def read_run(path: Path, branches: tuple[Path, ...] = ()) -> Run:
+    """A branch gets the steps of its source up to where it began. `branches` are the runs that have led to this one."""
+    run = read_own_steps(path)
+    folder, seen = source_folder(run), (*branches, Path(run.name).resolve())
+    if not folder or not run.steps or folder.resolve() in seen:
+        return run
+    try:
+        source = read_run(folder, seen)
+    except (BadInput, OSError):
+        return run
+    last = run.inherited_steps = min(run.steps) - 1
+    run.steps = {step: event for step, event in source.steps.items() if step <= last} | run.steps
+    if source.scored_on == run.scored_on:
+        run.val_losses = {step: loss for step, loss in source.val_losses.items() if step <= last} | run.val_losses
+    return run
+
+
 def varied_settings(runs: list[Run]) -> list[str]:
     """The settings that tell these apart. One that some lack, because another release wrote them, does not."""
+    if not (runs := [run for run in runs if run.experiment]):
+        return []
     experiments = [run.experiment for run in runs]
 
     def count(*names: str) -> int:
@@ -111,13 +165,18 @@ def show_setting(name: str, value: Any) -> str:
 
 
 def name_apart(runs: list[Run]) -> None:
-    """Labels each run by the settings that differ. Where that is not enough, by its sharding, and then by its path."""
+    """Labels each run by the settings that differ. Where that is not enough, by its sharding, and then by its path.
+    If the settings are too many for a label, the folders' names take their place."""
     known = [run for run in runs if run.experiment]
-    varied = varied_settings(known) if known else []
-    if varied:
+    if varied := varied_settings(runs):
         labels = [", ".join(show_setting(name, run.experiment[name]) for name in varied) for run in known]
         for run, label in zip(known, labels, strict=True):
             run.label = label if labels.count(label) == 1 else f"{label}, {run.label}"
+    if varied and any(len(run.label) > LONGEST_LABEL for run in known):
+        paths = [Path(run.name).resolve() for run in known]
+        above = os.path.commonpath([path.parent for path in paths])
+        for run, path in zip(known, paths, strict=True):
+            run.label = str(path.relative_to(above))
     labels = [run.label for run in runs]
     for run in runs:
         if labels.count(run.label) > 1:

@@ -1,0 +1,76 @@
+"""The picture of runs with different settings: which has the lowest validation loss, and how each got there."""
+
+import math
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.lines import Line2D
+
+from train_gpt_tools.runs import plot_parts as parts
+from train_gpt_tools.runs.curves import Curve, Run
+from train_gpt_tools.runs.ranking import Place, is_mixed, ranked
+
+TRAINING = "Training loss"
+DASHES = ("-", "--", ":", "-.")
+
+
+def style_of(index: int) -> dict[str, Any]:
+    """When the ten colours are used up, they come again with another kind of line."""
+    return {"color": colormaps["tab10"](index % 10), "linestyle": DASHES[index // 10 % len(DASHES)]}
+
+
+def draw_curves(axes: Any, curves: list[Curve], runs: list[Run], **style: Any) -> None:
+    """The steps that a branch has inherited lie under those of its source, so that it is seen to leave it."""
+    for index in sorted(range(len(runs)), key=lambda index: -runs[index].inherited_steps):
+        steps = sorted(curves[index])
+        axes.plot(steps, [curves[index][step] for step in steps], **style_of(index), **style)
+
+
+def look_past_the_start(axes: Any, curves: list[Curve]) -> None:
+    """The loss before training is far above all others, and would squeeze what differs into a corner."""
+    later = [loss for curve in curves for step, loss in curve.items() if step > 0 and math.isfinite(loss)]
+    if any(sum(step > 0 for step in curve) > 1 for curve in curves) and later and min(later) < max(later):
+        margin = 0.05 * (max(later) - min(later))
+        axes.set_ylim(min(later) - margin, max(later) + margin)
+
+
+def draw_legend(axes: Any, places: list[Place]) -> None:
+    """It stands beside the panel, and ranks the runs as the printed table does."""
+    names_data = is_mixed(places)
+
+    def entry(place: Place) -> str:
+        loss = "" if place.loss is None else f"{place.loss:.4f}  "
+        return loss + place.run.short_label + (f"  (data {place.data})" if names_data and place.data else "")
+
+    axes.legend(
+        [Line2D([], [], linewidth=2, **style_of(place.index)) for place in places],
+        [entry(place) for place in places],
+        title="Last losses, on different data" if names_data else None,
+        alignment="left",
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        borderaxespad=0,
+    )
+
+
+def picture(runs: list[Run]) -> Any:
+    losses = {parts.VALIDATION: [run.val_losses for run in runs], TRAINING: [run.losses for run in runs]}
+    panels = parts.small_panels(runs, losses)
+    title = next(iter(panels))
+    curves = panels.pop(title)
+    sized = [run for run in runs if run.memory]
+    if len(runs) > 1 and all(run.memory == sized[0].memory for run in sized):
+        sized = []  # Equal bars would say nothing.
+    large = max(4.4, 0.9 + 0.2 * len(runs))  # The legend has a line for each run.
+    figure, rows = parts.rows_of_figure([large] + [2.6] * bool(panels) + parts.memory_height(sized))
+
+    axes = rows[0].subplots()
+    draw_curves(axes, curves, runs, linewidth=1.5, marker="." if title == parts.VALIDATION else "")
+    axes.set(title=title, xlabel="step")
+    look_past_the_start(axes, curves)
+    draw_legend(axes, ranked(runs))
+    if panels:
+        parts.draw_small_panels(rows[1], panels, lambda axes, _, curves: draw_curves(axes, curves, runs, linewidth=0.8))
+    if sized:
+        parts.draw_memory(rows[-1].subplots(), sized)
+    return figure
