@@ -15,7 +15,7 @@ class Loader {
   // Window w is the T + 1 tokens from w * T on. The first T of them are the inputs, and the last T the targets.
   // In a file of conversations, window w is row w instead.
   i64 windows() const { return corpus_.row_length() ? corpus_.rows() : std::max<i64>(corpus_.size() - 1, 0) / T_; }
-  // For a validation of only `count` sequences: they are then spread evenly over all of the windows.
+  // For a validation that reads only the first `count` sequences: they are then spread evenly over all of the windows.
   void spread(i64 count) { spread_count_ = count < windows() ? count : 0; }
   bool is_spread() const { return spread_count_ > 0; }
   // The window that is the run's n-th sequence.

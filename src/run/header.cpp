@@ -16,8 +16,8 @@ static std::string amount_of_validation(const Run& run) {
   const std::string amount = val.row_length() > 0 ? cat(with_commas(scored), " of ", counted(val.rows(), "row"))
                                                   : cat(with_commas(scored * run.settings.data.seq_len), " of ",
                                                         with_commas(val.size()), " tokens");
-  if (scored == order.windows()) return amount;
-  return amount + (order.is_spread() ? ", evenly spread" : ", from the start");
+  const char* where = order.is_spread() ? ", evenly spread" : ", from the start";
+  return amount + (scored < order.windows() ? where : "");
 }
 
 std::string computed_on(const Run& run, const Backend& backend) {

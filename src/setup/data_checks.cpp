@@ -2,17 +2,30 @@
 
 #include <strings.h>
 
-#include <fstream>
-
+#include "src/base/hash.h"
 #include "src/setup/stored_paths.h"
 
-// Token files mostly have one size, but two that differ do so in their first block.
-static bool is_copy(const fs::path& one, const fs::path& other) {
-  if (!fs::is_regular_file(one) || !fs::is_regular_file(other) || fs::file_size(one) != fs::file_size(other))
-    return false;
-  std::ifstream first(one, std::ios::binary), second(other, std::ios::binary);
-  using Bytes = std::istreambuf_iterator<char>;
-  return std::equal(Bytes(first), Bytes(), Bytes(second), Bytes());
+// Files with the same bytes have the same size and start. A pipe or an empty file is a copy of nothing.
+static std::optional<std::string> size_and_start(const fs::path& path) {
+  if (!fs::is_regular_file(path) || fs::is_empty(path)) return {};
+  const File file(path, File::Mode::read);
+  return cat(file.size(), " ", checksum(file.read_start(1 << 14)));
+}
+
+static void refuse_copies(const Data& data, const char* harm) {
+  std::multimap<std::string, std::string> val_files;
+  for (const std::string& path : data.val.paths()) {
+    if (const auto key = size_and_start(path)) val_files.emplace(*key, path);
+  }
+  if (val_files.empty()) return;
+  for (const std::string& path : data.train.paths()) {
+    const auto [first, end] = val_files.equal_range(size_and_start(path).value_or(""));
+    for (auto alike = first; alike != end; ++alike) {
+      if (checksum_of_file(path) != checksum_of_file(alike->second)) continue;
+      throw Error("--val-data ", alike->second, " is a copy of ", path, " in --train-data", harm,
+                  " Name other --val-data, or add --trust-data if you mean it.");
+    }
+  }
 }
 
 bool check_val_is_unseen(const Run& run, Messages& messages) {
@@ -34,14 +47,7 @@ bool check_val_is_unseen(const Run& run, Messages& messages) {
     return false;
   }
 
-  if (began_so || settings.trust_data) return true;
-  for (const std::string& path : run.data.val.paths()) {
-    for (const std::string& original : run.data.train.paths()) {
-      if (!is_copy(path, original)) continue;
-      throw Error("--val-data ", path, " is a copy of ", original, " in --train-data", harm,
-                  " Name other --val-data, or add --trust-data if you mean it.");
-    }
-  }
+  if (!began_so && !settings.trust_data) refuse_copies(run.data, harm);
   return true;
 }
 

@@ -81,7 +81,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"export-type", "", launch, choice(s.output.export_type, {"fp32", "bf16"}), "Of the weights that --export writes (fp32)"},
     {"val-every", "v", output, whole(s.output.val_every, 0), "Steps, and at both ends; 0 is off (50)"},
     {"val-batches", "", output, whole(s.output.val_batches, 1), "Micro-batches over all ranks (8)"},
-    {"val-from-start", "", output, toggle(s.output.val_from_start), "Score the start of the validation data, as llm.c does (spread over all)"},
+    {"val-from-start", "", output, toggle(s.output.val_from_start), "As llm.c does. Otherwise the micro-batches are spread over all of the data"},
     {"generate", "g", output, whole(s.sampling.generate, 0, 1 << 24), "Tokens to sample at the end (64 if they can be decoded)"},
     {"sample-every", "s", output, whole(s.sampling.every, 0), "Steps between further samples (0: none)"},
     {"temperature", "", output, real(s.sampling.temperature, not_negative), "0 is greedy (1)"},

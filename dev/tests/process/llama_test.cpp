@@ -35,7 +35,7 @@ TEST_F(Llama, ResumesOnOtherRanksAndExportsExactly) {
 TEST_F(Llama, ALossIsTheMeanOverAllOfAStepsCountedTokens) {
   put_rows("rows.bin", 6, 7);
   put_rows("same.bin", 6, 7);
-  const std::string flags = model + "--vocab 23 -i rows.bin -j same.bin -x 3 -d 42 --no-shuffle -n 0 ";
+  const std::string flags = model + "--vocab 23 -i rows.bin -j same.bin --trust-data -x 3 -d 42 --no-shuffle -n 0 ";
   succeed(1, flags + "-b 6 -z 0 -o at_once");
   succeed(1, flags + "-b 1 -z 0 -o by_rows");
   succeed(4, flags + "-b 1 -o on_ranks");

@@ -67,7 +67,7 @@ def test_runs_that_are_equal_unfinished_diverged_or_from_llmc_share_a_picture(re
     lines = (real_run / "metrics.jsonl").read_text().splitlines()
     (tmp_path / "going.jsonl").write_text("\n".join(lines[:6])[:-70])
     (tmp_path / "diverged.jsonl").write_text('{"event":"step","step":1,"loss":null}\n')
-    (tmp_path / "main.log").write_text(f"s:0 trl:{json.loads(lines[2])['loss'] + 0.25:.4f}\n")
+    (tmp_path / "main.log").write_text(f"s:0 tel:5.5000\ns:0 trl:{json.loads(lines[2])['loss'] + 0.25:.4f}\n")
     others = [tmp_path / name for name in ("going.jsonl", "diverged.jsonl", "main.log")]
     done = run("plot.py", real_run, *others, "--out", tmp_path / "new" / "plot.png")
     assert (done.returncode, done.stderr) == (0, "")
@@ -217,7 +217,11 @@ def test_runs_without_a_finite_loss_are_ranked_last(tmp_path):
     runs = [tmp_path / "main.log", write_run(tmp_path / "nan", [None], lr=9), write_run(tmp_path / "good", [7.0])]
     done = run("plot.py", *runs, "--out", tmp_path / "a.png", "--json")
     assert done.stderr == ""
-    assert [(place["val_loss"], place["step"]) for place in json.loads(done.stdout)] == [(7, 1), (None, 1), (None, None)]
+    assert [(place["val_loss"], place["step"]) for place in json.loads(done.stdout)] == [
+        (7, 1),
+        (None, 1),
+        (None, None),
+    ]
 
 
 def test_one_run_without_memory_figures_is_drawn(tmp_path):

@@ -22,11 +22,11 @@ def test_two_columns_are_a_question_and_its_answer(run, name):
 
 def test_an_answer_may_be_any_json_and_other_columns_mean_nothing(run):
     records = [
-        {"request": "One", "code": {"ok": True, "why": "café"}, "label": False, "prompt": "Not this."},
+        {"request": "One", "code": {"ok": True, "from": "café"}, "label": False, "prompt": "Not this."},
         {"request": "Two", "code": None},
         {"request": "Three", "code": False},
     ]
-    assert run.rows(records, *PAIR) == [turn("One", '{"ok": true, "why": "café"}'), turn("Three", "false")]
+    assert run.rows(records, *PAIR) == [turn("One", '{"ok": true, "from": "café"}'), turn("Three", "false")]
     assert "3 read" in run.output
     assert 'columns left out: "label", "prompt"\n' in run.output
 
@@ -43,6 +43,11 @@ def test_an_answer_may_be_any_json_and_other_columns_mean_nothing(run):
 )
 def test_columns_that_cannot_be_used_are_refused(run, words, message):
     assert message in run.refusal(RECORDS, *words)
+
+
+def test_a_column_of_another_layout_is_left_out(run):
+    run.rows([{"prompt": "Hi", "completion": "Hello", "context": "Unused", "system": "Used"}])
+    assert 'columns left out: "context"\n' in run.output
 
 
 def test_a_document_is_shown_and_any_records_other_columns_are_named(commands, tmp_path, flags):

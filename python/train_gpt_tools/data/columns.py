@@ -1,7 +1,7 @@
 """Which columns of a table, or keys of a record, are trained on, and which are left out."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from train_gpt_tools.command import BadInput, shell_words
 from train_gpt_tools.data import layouts
@@ -19,7 +19,7 @@ MOST_NAMED = 12
 class LeftOut:
     """Notes the columns that the records have besides the `used` ones, as the records go by."""
 
-    def __init__(self, used: Sequence[str], refuses_labels: bool = False) -> None:
+    def __init__(self, used: Callable[[Record], Sequence[str]], refuses_labels: bool = False) -> None:
         self._used, self._refuses_labels = used, refuses_labels
         self._names: list[str] = []
 
@@ -33,7 +33,7 @@ class LeftOut:
 
     def _look_at(self, record: Record) -> None:
         names = list(record.values)
-        used = {find_name(field, names) for field in self._used}
+        used = {find_name(field, names) for field in self._used(record)}
         for name in names:
             if name in used or not name.strip():
                 continue
@@ -74,4 +74,4 @@ def as_conversations(items: Iterable[Item], prompt: str, answer: str) -> Iterato
             if not item.has(field):
                 raise no_field(item.place, field, item.values)
         values = {"prompt": _as_cell(item.get(prompt)), "completion": _as_cell(item.get(answer))}
-        yield Record(item.place, values, is_flat=True)
+        yield Record(item.place, values)

@@ -78,6 +78,18 @@ def _matches(pattern: str) -> list[Path]:
     raise BadInput(f"{pattern} matches no file. For a Hugging Face data set, use --dataset NAME.")
 
 
+def _copies(paths: list[Path], originals: Sequence[Path]) -> list[Path]:
+    of_size: dict[int, list[Path]] = {}
+    for original in originals:
+        if size := original.stat().st_size:
+            of_size.setdefault(size, []).append(original)
+    return [
+        path
+        for path in paths
+        if any(filecmp.cmp(path, other, shallow=False) for other in of_size.get(path.stat().st_size, ()))
+    ]
+
+
 def files_named(patterns: Iterable[str], but_not: Sequence[Path] = (), keeps_copies: bool = False) -> list[Path]:
     """A file is the same under any path or link. `but_not` has the validation files, which a glob may match too.
     Copies of those are left out as well."""
@@ -99,7 +111,7 @@ def files_named(patterns: Iterable[str], but_not: Sequence[Path] = (), keeps_cop
     kept = [path for key, path in files.items() if key not in excluded]
     if keeps_copies:
         return kept
-    copies = [path for path in kept if any(filecmp.cmp(path, other, shallow=False) for other in but_not)]
+    copies = _copies(kept, but_not)
     if copies and copies == kept:
         raise BadInput(
             f"--val-data holds a copy of {copies[0]}, which leaves nothing else to train on. "

@@ -31,6 +31,15 @@ def is_conversation(record: Record) -> bool:
     return any(all(map(record.has, layout)) for layout in LAYOUTS)
 
 
+def fields_read(record: Record) -> tuple[str, ...]:
+    """Those that mean something in the record's layout. A preference pair's prompt may come in any of them."""
+    layout = next((layout for layout in LAYOUTS if all(record.get(field) is not None for field in layout)), FIELDS)
+    if "chosen" in layout or "preferred_output" in layout:
+        return FIELDS
+    alpacas = ("input", "context", "history") if "instruction" in layout else ()
+    return (*layout, *alpacas, "system", "tools", "functions", "label", "kto_tag", *REASONING_KEYS)
+
+
 def as_json(value: object) -> object:
     """The parser of JSON arrays gives Decimal for 21.5, and Parquet has such types as dates."""
     return float(value) if isinstance(value, Decimal) else str(value)

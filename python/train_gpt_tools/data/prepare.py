@@ -169,32 +169,42 @@ def starts_conversations(first: Item, arguments: argparse.Namespace) -> bool:
     return False
 
 
+def write_conversations(job: Job) -> Result:
+    prompt, answer = job.arguments.prompt_field, job.arguments.answer_field
+    left_out = columns.LeftOut((lambda _: (prompt, answer)) if prompt else layouts.fields_read)
+    job = job.through(left_out.watch)
+    if prompt:
+        job = job.through(lambda records: columns.as_conversations(records, prompt, answer))
+    result = row_output.write_conversations(job)
+    return replace(result, notes=result.notes + left_out.notes())
+
+
+def write_documents(job: Job) -> Result:
+    named = job.arguments.fields
+    left_out = columns.LeftOut(lambda _: named or ("text",), job.arguments.refuse_labels and not named)
+    result = stream_output.write_documents(job.through(left_out.watch))
+    return replace(result, notes=result.notes + left_out.notes())
+
+
 def write_files(job: Job, files: list[Path]) -> Result:
     """`files` are all that the job reads, validation included."""
     arguments, items = job.arguments, iter(job.items)
     if (first := next(items, None)) is None:
         raise BadInput(f"there is no text in {source_name(arguments)}.")
     job = replace(job, items=chain([first], items))
-    is_chat = starts_conversations(first, arguments)
-    if not is_chat and (arguments.pack or arguments.chat_template):
+    if starts_conversations(first, arguments):
+        return write_conversations(job)
+    if arguments.pack or arguments.chat_template:
         command.say("warning: --pack and --chat-template go with conversations, and the input is not read as such.")
-
-    refuses_labels = arguments.refuse_labels and not is_chat and not arguments.fields
-    left_out = columns.LeftOut(arguments.fields or (layouts.FIELDS if is_chat else ("text",)), refuses_labels)
-    job = job.through(left_out.watch)
-    if arguments.prompt_field:
-        job = job.through(lambda records: columns.as_conversations(records, *arguments.fields))
-    if is_chat or not isinstance(first, Ids):
-        result = row_output.write_conversations(job) if is_chat else stream_output.write_documents(job)
-        result.notes.extend(left_out.notes())
-        return result
+    if not isinstance(first, Ids):
+        return write_documents(job)
     # Without a tokenizer, a pass of its own finds how wide the ids are. A pipe can be read only once.
     if not arguments.tokenizer and not all(path.is_file() for path in files):
         raise BadInput("token ids from a pipe need --tokenizer, which tells how large they can be.")
     return stream_output.write_ids(job, lambda: file_items(files, reading_of(arguments, job.preset)))
 
 
-def report(folder: Path, result: Result, prefix: str) -> None:
+def report(folder: Path, result: Result, prefix: str, trusts_data: bool) -> None:
     for note in result.notes:
         print(note)
     flags = []
@@ -209,7 +219,7 @@ def report(folder: Path, result: Result, prefix: str) -> None:
         print(f"{split}: {size} in {len(own)} file{'s' * (len(own) > 1)}")
         several = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder / (prefix + split))) + "*.bin"
         flags += [f"--{split}-data", several if len(own) > 1 else str(folder / own[0].name)]
-    print(f"Give train_gpt: {shell_words(*flags)}")
+    print(f"Give train_gpt: {shell_words(*flags)}" + " --trust-data" * trusts_data)
 
 
 def main() -> None:
@@ -226,4 +236,4 @@ def main() -> None:
             record |= {"seq_len": result.seq_len, "train_rows": result.rows("train"), "val_rows": result.rows("val")}
             record |= result.facts
         (stage / inputs.RECORD).write_text(json.dumps(record, indent=2) + "\n")
-    report(arguments.out, result, preset.prefix)
+    report(arguments.out, result, preset.prefix, arguments.trust_data)

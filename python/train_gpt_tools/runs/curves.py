@@ -28,8 +28,8 @@ class Run:
     steps: dict[int, Event] = field(default_factory=dict)  # By their numbers, from 1.
     val_losses: Curve = field(default_factory=dict)  # By the number of updates before.
     memory: dict[str, float] = field(default_factory=dict)
-    scored_on: str = "unknown"  # Names the tokens of its last validation.
-    jobs_scored_on: str = "unknown"  # The same for the job that is being read, which may not have validated yet.
+    scored_on: str = ""  # Names the tokens of its last validation, if its log tells. llm.c's does not.
+    jobs_scored_on: str = ""  # The same for the job that is being read, which may not have validated yet.
     source: tuple[str, str] | None = None  # For a branch, its --resume-from and its --out, as they were typed.
     inherited_steps: int = 0
 

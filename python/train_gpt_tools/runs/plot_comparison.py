@@ -12,9 +12,7 @@ COLORS = ("#c3c9d1", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#1b1f24", "#d5
 def draw_curve(axes: Any, curve: Curve, index: int, count: int, label: str) -> None:
     """Equal curves hide each other, so the first is a wide band and the others take turns with their markers."""
     steps = sorted(curve)
-    style: dict[str, Any] = (
-        {"linewidth": 6, "solid_capstyle": "round"} if index == 0 else {"linewidth": 0.8}
-    )
+    style: dict[str, Any] = {"linewidth": 6, "solid_capstyle": "round"} if index == 0 else {"linewidth": 0.8}
     if index > 0:
         turn = max(1, len(steps) // (5 * (count - 1)))
         marked = list(range(index * turn - 1, len(steps), (count - 1) * turn))

@@ -1,6 +1,7 @@
 """The picture of runs with different settings: which has the lowest validation loss, and how each got there."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from matplotlib import colormaps
@@ -53,14 +54,26 @@ def draw_legend(axes: Any, places: list[Place]) -> None:
     )
 
 
+def one_for_each_size(runs: list[Run]) -> list[Run]:
+    """Runs that take the same memory share a bar. If several all do, there is nothing to show."""
+    alike: dict[tuple[float, ...], list[Run]] = {}
+    for run in runs:
+        if run.memory:
+            alike.setdefault(tuple(run.memory.values()), []).append(run)
+    if len(runs) > 1 and len(alike) == 1:
+        return []
+    return [
+        replace(first, label=first.label + (f" and {len(others)} more" if others else ""))
+        for first, *others in alike.values()
+    ]
+
+
 def picture(runs: list[Run]) -> Any:
     losses = {parts.VALIDATION: [run.val_losses for run in runs], TRAINING: [run.losses for run in runs]}
     panels = parts.small_panels(runs, losses)
     title = next(iter(panels))
     curves = panels.pop(title)
-    sized = [run for run in runs if run.memory]
-    if len(runs) > 1 and all(run.memory == sized[0].memory for run in sized):
-        sized = []  # Equal bars would say nothing.
+    sized = one_for_each_size(runs)
     large = max(4.4, 0.9 + 0.2 * len(runs))  # The legend has a line for each run.
     figure, rows = parts.rows_of_figure([large] + [2.6] * bool(panels) + parts.memory_height(sized))
 

@@ -14,7 +14,7 @@ class Place:
     index: int  # Of the run, in the order in which they were named.
     step: int | None  # These three are None for a run without validation.
     loss: float | None
-    data: int | None  # From 1. It is equal for runs that scored the same tokens.
+    data: int | None  # From 1. It is equal for runs that scored the same tokens, and None if that is unknown.
 
     def as_json(self) -> dict[str, object]:
         loss = self.loss if self.loss is not None and math.isfinite(self.loss) else None
@@ -23,13 +23,14 @@ class Place:
 
 def ranked(runs: list[Run]) -> list[Place]:
     """The best first. Those whose loss is not finite come last but for those that have none."""
-    sets = list(dict.fromkeys(run.scored_on for run in runs if run.val_losses))
+    sets = list(dict.fromkeys(run.scored_on for run in runs if run.scored_on))
     places = []
     for index, run in enumerate(runs):
         if (step := max(run.val_losses, default=None)) is None:
             places.append(Place(run, index, None, None, None))
         else:
-            places.append(Place(run, index, step, run.val_losses[step], 1 + sets.index(run.scored_on)))
+            data = 1 + sets.index(run.scored_on) if run.scored_on else None
+            places.append(Place(run, index, step, run.val_losses[step], data))
 
     def order(place: Place) -> tuple[bool, float]:
         return place.loss is None, math.inf if place.loss is None or math.isnan(place.loss) else place.loss
@@ -47,6 +48,6 @@ def table(places: list[Place]) -> list[str]:
 
     lines = [row("validation loss", "step", "data", "run")]
     for place in places:
-        label = place.run.label
-        lines.append(row("none", "", "", label) if place.loss is None else row(f"{place.loss:.4f}", place.step, place.data, label))
+        loss = "none" if place.loss is None else f"{place.loss:.4f}"
+        lines.append(row(loss, "" if place.step is None else place.step, place.data or "", place.run.label))
     return lines
