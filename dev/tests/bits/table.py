@@ -26,7 +26,6 @@ SIZES = {
     "LLAMA": "--model llama:tiny --vocab 256 --layers 2 --width 44 --heads 2 --kv-heads 1 --mlp-width 133 --context 45",
 }
 BRIEFLY = "--steps 3 --warmup 1 --lr 0.01 --micro-batch 2 --batch-tokens 270 --val-batches 1 --generate 6"
-BRIEFLY += " --val-from-start"
 CURVE = ("step", "loss", "grad_norm", "lr", "tokens")
 
 
@@ -79,7 +78,7 @@ class Build:
         # A flag of the run's own takes the place of a common one.
         words = " ".join(SIZES.get(word, word) for word in [BRIEFLY, *run.flags.split()]).split()
         flags = " ".join(f"{flag} {value}" for flag, value in dict(zip(words[::2], words[1::2], strict=True)).items())
-        events = self.train(f"{flags} --stage {turn % 4}", 1 + turn % 2, 1 + turn % 3)
+        events = self.train(f"{flags} --val-from-start --stage {turn % 4}", 1 + turn % 2, 1 + turn % 3)
         curve = [[event.get(name) for name in CURVE] for event in events if event["event"] in ("step", "val", "sample")]
         return [events[-1]["state_hash"], hashlib.sha256(json.dumps(curve).encode()).hexdigest()[:16]]
 
