@@ -8,8 +8,15 @@ static std::string checksum_of(Json manifest) {
   return checksum(to_text(manifest));
 }
 
+static i64 version_for(const Manifest& manifest) {
+  if (!manifest.sources.empty()) return 3;
+  return manifest.settings.value("lora_rank", 0) > 0 ? 2 : 1;
+}
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataSource, name, weight, train, val, fingerprint, place)
+
 std::string to_text(const Manifest& manifest) {
-  Json json = {{"format_version", manifest.settings.value("lora_rank", 0) > 0 ? 2 : 1},
+  Json json = {{"format_version", version_for(manifest)},
                {"step", manifest.step},
                {"settings", manifest.settings},
                {"data_fingerprint", manifest.data.main},
@@ -21,6 +28,7 @@ std::string to_text(const Manifest& manifest) {
                {"computed_on", manifest.computed_on},
                {"files", Json::array()}};
   if (manifest.validation) json["validation"] = *manifest.validation;
+  if (!manifest.sources.empty()) json["sources"] = manifest.sources;
   for (const ShardFile& file : manifest.files) {
     Json ranges;
     for (const auto& [name, range] : file.ranges) ranges[name] = {range.begin, range.end};
@@ -43,6 +51,11 @@ Manifest parse_manifest(const fs::path& path, const std::string& text) {
     manifest.step = whole_number(path, json.at("step"), 0, INT32_MAX);
     manifest.settings = json.at("settings").get<Json::object_t>();
     manifest.data = {json.at("data_fingerprint").get<std::string>(), json.value("data_samples", "")};
+    manifest.sources = json.value("sources", DataSources{});
+    for (const DataSource& source : manifest.sources) {
+      whole_number(path, source.place, 0, INT64_MAX / largest_model.context);
+      if (!is_weight(source.weight)) throw Error(path.string(), " has a source without a positive weight.");
+    }
     if (json.contains("validation")) manifest.validation = json["validation"].get<Validation>();
     if (json.contains("standing")) {
       manifest.status = json["standing"].get<Status>();

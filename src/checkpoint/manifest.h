@@ -4,10 +4,12 @@
 
 #include "src/base/json.h"
 #include "src/config/status.h"
+#include "src/data/mixture.h"
 #include "src/fsdp/state.h"
 
-// A LoRA run's checkpoints have version 2, since they lack the frozen base. All others have version 1.
-constexpr i64 checkpoint_format_version = 2;
+// A checkpoint has the lowest version that can describe it, so that older releases refuse only what they would misread:
+// 3 with a mixture of data, 2 with LoRA, whose frozen base it lacks, and otherwise 1.
+constexpr i64 checkpoint_format_version = 3;
 
 struct ShardFile {
   std::string name;
@@ -51,6 +53,7 @@ struct Manifest {
   i64 step = 0;
   Json settings;  // What a resume restores. src/setup writes and reads it.
   DataFingerprint data;
+  DataSources sources;  // If the data is a mixture. Their places are those after this step.
   std::vector<ShardFile> files;
   std::string computed_on;  // For whoever wants to reproduce the bits. It is only written.
 

@@ -117,7 +117,7 @@ constexpr i64 most_lora_rank = 4096, most_lora_alpha = 1'000'000;
 // None of these depends on the number of ranks. The ranks only share the micro-batches out. If there are more of
 // those than ranks, a step takes several rounds, which is gradient accumulation.
 struct DataConfig {
-  std::string train, val;
+  std::string train, val, watched;
   i64 seq_len = unset, micro_batch = 4, batch_tokens = unset;
   bool no_shuffle = false, overfit = false;
   // These are no flags. They say whether the data has rows of conversations, and whether a row may hold several.

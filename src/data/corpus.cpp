@@ -108,6 +108,18 @@ Corpus Corpus::split_off(i64 count) {
   return end;
 }
 
+void Corpus::append(const Corpus& other) {
+  const i64 tokens = size(), earlier_rows = rows();
+  for (const Shard& shard : other.shards_) {
+    shards_.push_back({shard.path, tokens + shard.begin, tokens + shard.end, shard.token_bytes,
+                       earlier_rows + shard.first_row, earlier_rows + shard.end_row, shard.start});
+  }
+  paths_.insert(paths_.end(), other.paths_.begin(), other.paths_.end());
+  tokenizers_.insert(other.tokenizers_.begin(), other.tokenizers_.end());
+  row_length_ = other.row_length_;
+  is_packed_ = other.is_packed_;
+}
+
 // On a network disk, opening a file takes longer than reading a sequence, so files stay open. A corpus may have more of
 // them than a process can have open, and those past the limit take turns in one place.
 const File& Corpus::file_of(const Shard& shard) const {

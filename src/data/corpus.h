@@ -33,6 +33,7 @@ class Corpus {
   // A packed row holds whole conversations with their boundaries, and no padding, so it may be shorter than that.
   bool is_packed() const { return is_packed_; }
   i64 rows() const { return is_text() ? 0 : shards_.back().end_row; }
+  i64 extent() const { return row_length_ > 0 ? rows() : size(); }
   // The fingerprint of each tokenizer that the files record, with the first file that does.
   const std::map<u64, std::string>& tokenizers() const { return tokenizers_; }
   const std::vector<std::string>& paths() const { return paths_; }
@@ -40,6 +41,8 @@ class Corpus {
 
   // Takes the end off a text.
   Corpus split_off(i64 count);
+  // Lays token files after those that it has, which must be of the same kind.
+  void append(const Corpus& other);
 
   // Throws, naming the file, if a token is not below `vocab`.
   void read(i64 first, std::span<int> tokens, i64 vocab) const;

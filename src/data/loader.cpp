@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "src/base/hash.h"
+
 // A random permutation of [0, count) that needs no table. A Feistel network permutes the numbers below
 // the next power of four; applying it again until the result is in range keeps it a permutation.
 static i64 permute(i64 index, i64 count, Random key) {
@@ -20,17 +22,34 @@ static i64 permute(i64 index, i64 count, Random key) {
   return static_cast<i64>(value);
 }
 
+static i64 window_in_order(i64 sequence, i64 windows, std::optional<u64> seed) {
+  const i64 epoch = sequence / windows, index = sequence % windows;
+  return seed ? permute(index, windows, Random::of(*seed, Purpose::data_order).at(epoch)) : index;
+}
+
 i64 Loader::window_of(i64 sequence) const {
   // The data is cut into equal parts, and each gives the window in its middle.
   if (is_spread()) return (2 * sequence + 1) * windows() / (2 * spread_count_);
-  const i64 epoch = sequence / windows(), index = sequence % windows();
-  return seed_ ? permute(index, windows(), Random::of(*seed_, Purpose::data_order).at(epoch)) : index;
+  return window_in_order(sequence, windows(), seed_);
+}
+
+// Where a sequence lies in the corpus: its first token, or its row.
+i64 Loader::start_of(i64 sequence) const {
+  const i64 stride = corpus_.row_length() > 0 ? 1 : T_;
+  if (!mixture_) return window_of(sequence) * stride;
+
+  // A source's order follows from its name, so it stays the same in another mixture.
+  const auto [source, place] = mixture_->draw(sequence);
+  std::optional<u64> seed;
+  if (seed_) seed = XXH3_64bits_withSeed(source.name.data(), source.name.size(), *seed_);
+  return source.first + window_in_order(place, windows_in(source.extent), seed) * stride;
 }
 
 // A packed row may be shorter than T + 1. Its padding is token 0 at position 0, so that it sees only itself.
-static void take_row(Sequences& sequences, i64 start, const std::vector<int>& row, bool is_packed) {
+// Only a row of --watch-data can be longer, and it is cut.
+static void take_row(Sequences& sequences, i64 start, i64 T, const std::vector<int>& row, bool is_packed) {
   const auto begins = [&](i64 t) { return t == 0 || (is_packed && (row[t] & first_token_bit) != 0); };
-  for (i64 t = 0; t + 1 < std::ssize(row); ++t) {
+  for (i64 t = 0; t < std::min<i64>(T, std::ssize(row) - 1); ++t) {
     const bool counts = (row[t + 1] & counted_bit) != 0 && !begins(t + 1);
     sequences.tokens[start + t] = row[t] & token_bits;
     sequences.targets[start + t] = counts ? row[t + 1] & token_bits : -1;
@@ -46,10 +65,10 @@ Sequences Loader::read(i64 micro_batch, bool one_epoch) const {
     const i64 sequence = std::max<i64>(0, micro_batch * B_ + b + shift_);
     if (one_epoch && sequence >= windows()) break;
     if (corpus_.row_length() > 0) {
-      take_row(sequences, b * T_, corpus_.read_row(window_of(sequence), vocab_), corpus_.is_packed());
+      take_row(sequences, b * T_, T_, corpus_.read_row(start_of(sequence), vocab_), corpus_.is_packed());
       continue;
     }
-    corpus_.read(window_of(sequence) * T_, window, vocab_);
+    corpus_.read(start_of(sequence), window, vocab_);
     for (i64 t = 0; t < T_; ++t) {
       sequences.tokens[b * T_ + t] = window[t];
       sequences.targets[b * T_ + t] = window[t + 1];

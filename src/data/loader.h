@@ -3,6 +3,7 @@
 #pragma once
 
 #include "src/data/corpus.h"
+#include "src/data/mixture.h"
 #include "src/model/batch.h"
 
 class Loader {
@@ -14,10 +15,13 @@ class Loader {
 
   // Window w is the T + 1 tokens from w * T on. The first T of them are the inputs, and the last T the targets.
   // In a file of conversations, window w is row w instead.
-  i64 windows() const { return corpus_.row_length() ? corpus_.rows() : std::max<i64>(corpus_.size() - 1, 0) / T_; }
+  i64 windows() const { return windows_in(corpus_.extent()); }
+  i64 windows_in(i64 extent) const { return corpus_.row_length() ? extent : std::max<i64>(extent - 1, 0) / T_; }
   // For a validation that reads only the first `count` sequences: they are then spread evenly over all of the windows.
   void spread(i64 count) { spread_count_ = count < windows() ? count : 0; }
   bool is_spread() const { return spread_count_ > 0; }
+  // For a corpus that joins several sources. Each then has its own windows, its own order and its own epochs.
+  void mix(const Mixture& mixture) { mixture_ = &mixture; }
   // The window that is the run's n-th sequence.
   i64 window_of(i64 sequence) const;
 
@@ -25,8 +29,11 @@ class Loader {
   Sequences read(i64 micro_batch, bool one_epoch = false) const;
 
  private:
+  i64 start_of(i64 sequence) const;
+
   const Corpus& corpus_;
   i64 B_, T_, vocab_, shift_;
   std::optional<i64> seed_;
   i64 spread_count_ = 0;
+  const Mixture* mixture_ = nullptr;
 };

@@ -57,9 +57,29 @@ void Log::end_step(i64 step, const StepResult& result) {
     warn(cat("step ", step, " has a loss or a gradient norm that is not finite, so its update was skipped."));
 }
 
-void Log::validation(i64 step, double loss) {
-  record({{"event", "val"}, {"step", step}, {"loss", loss}});
-  say(cat("step ", step, "/", settings_.optimizer.steps, "  validation loss ", fixed(loss, 4)));
+double mean_by_weight(const Scores& scores) {
+  double total = 0, mean = 0;
+  for (const SourceScore& score : scores) total += score.weight;
+  for (const SourceScore& score : scores) mean += score.weight / total * score.loss;
+  return mean;
+}
+
+void Log::validation(i64 step, const Scores& scores) {
+  const double loss = mean_by_weight(scores);
+  OrderedJson event{{"event", "val"}, {"step", step}, {"loss", loss}};
+  std::string each;
+  for (const SourceScore& score : scores) {
+    if (score.source.empty()) continue;
+    event["sources"][score.source] = score.loss;
+    each += cat("  ", score.source, " ", fixed(score.loss, 4));
+  }
+  record(event);
+  say(cat("step ", step, "/", settings_.optimizer.steps, "  validation loss ", fixed(loss, 4), each));
+}
+
+void Log::watched(i64 step, double loss) {
+  record({{"event", "watch"}, {"step", step}, {"loss", loss}});
+  say(cat("step ", step, "/", settings_.optimizer.steps, "  loss on the watched data ", fixed(loss, 4)));
 }
 
 void Log::sample(i64 step, const std::vector<int>& tokens, const std::string& text) {

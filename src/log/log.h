@@ -7,6 +7,14 @@
 #include "src/log/progress.h"
 #include "src/train/timeline.h"
 
+// The validation loss of one source of a mixture. A run without one has a single score, with no name.
+struct SourceScore {
+  std::string source;
+  double weight, loss;
+};
+using Scores = std::vector<SourceScore>;
+double mean_by_weight(const Scores& scores);
+
 class Log {
  public:
   // The job starts after `start_step`. If it continues the run in --out, the metrics up to that step are kept.
@@ -14,7 +22,8 @@ class Log {
 
   void begin_step(i64 step);
   void end_step(i64 step, const StepResult& result);
-  void validation(i64 step, double loss);
+  void validation(i64 step, const Scores& scores);
+  void watched(i64 step, double loss);
   void sample(i64 step, const std::vector<int>& tokens, const std::string& text);
   void checkpoint(i64 step, double paused_seconds, double seconds);
   void end(i64 step, const std::string& weights_hash, const std::string& state_hash);

@@ -63,7 +63,8 @@ Candidate load_best_weights(Session& session, Status status) {
   const i64 best = best_step(session, status);
   const fs::path folder = checkpoint_folder(session.run.settings.output.folder, best);
   // A validation that a signal has cut short might have found a better step.
-  if (session.run.validates_at(session.step) && !losses.contains(session.step)) status.finished = false;
+  if (session.run.has_validation_loss() && session.run.validates_at(session.step) && !losses.contains(session.step))
+    status.finished = false;
   if (best != session.step) {
     Checkpoint checkpoint;
     if (const std::optional<Error> error = agreed_error_of([&] { checkpoint = open_checkpoint(group, folder); })) {

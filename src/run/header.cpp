@@ -9,15 +9,37 @@ static std::string amount_of_data(const Corpus& corpus, const DataConfig& config
   return cat(with_commas(corpus.size()), " tokens, ", with_commas(config.batch_tokens));
 }
 
-static std::string amount_of_validation(const Run& run) {
-  const Loader order = run.validation_order();
-  const Corpus& val = run.data.val;
-  const i64 scored = run.val_sequences();
+static std::string amount_of_validation(const Run& run, const ScoredSet& set) {
+  const Loader order = set.order(run.settings);
+  const Corpus& val = set.corpus;
+  const i64 scored = set.sequences(run.settings);
   const std::string amount = val.row_length() > 0 ? cat(with_commas(scored), " of ", counted(val.rows(), "row"))
                                                   : cat(with_commas(scored * run.settings.data.seq_len), " of ",
                                                         with_commas(val.size()), " tokens");
   const char* where = order.is_spread() ? ", evenly spread" : ", from the start";
   return amount + (scored < order.windows() ? where : "");
+}
+
+static void log_data(Log& log, const Run& run) {
+  const Settings& settings = run.settings;
+  const Corpus& train = run.data.train;
+  const bool trains = settings.optimizer.steps > 0 && train.size() > 0;
+  if (trains) log.say(cat("data      ", train.name(), ": ", amount_of_data(train, settings.data), " a step"));
+  if (trains && run.mixture) {
+    const DataSources at_end = run.mixture->sources_before(run.sequence_after(settings.optimizer.steps));
+    for (size_t i = 0; i < at_end.size(); ++i) {
+      const DataSource& source = at_end[i];
+      const double epochs = static_cast<double>(source.place) / run.training_order().windows_in(source.extent);
+      log.say(cat("source    ", source.name, ": ", std::setprecision(3), 100 * run.mixture->share(i),
+                  "% of the sequences, from ", with_commas(source.extent), train.row_length() > 0 ? " rows" : " tokens",
+                  ", for ", fixed(epochs, 2), " epochs by the run's end"));
+    }
+  }
+  for (const ScoredSet& set : run.data.val) {
+    if (set.batches == 0) continue;
+    log.say(cat(set.is_watched() ? "watches   " : "validates ", set.source.empty() ? set.corpus.name() : set.source,
+                ": ", amount_of_validation(run, set)));
+  }
 }
 
 std::string computed_on(const Run& run, const Backend& backend) {
@@ -44,6 +66,8 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
               {"computed_on", computed_on(run, backend)},
               {"data_changed", run.past.resumed && run.data.is_new},
               {"scored_on", run.scored_on},
+              {"run", run.past.record.id},
+              {"branched_from", run.past.is_branch ? Json(run.model.status.run) : Json()},
               {"settings", named},
               {"roles", roles_as_json()}});
 
@@ -60,9 +84,7 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
   }
   log.say(cat("memory    ", in_bytes(plan.bytes.total()), " a rank, of which state ", in_bytes(plan.bytes.state()),
               " (unsharded: ", in_bytes(baseline.total()), " and ", in_bytes(baseline.state()), ")"));
-  if (settings.optimizer.steps > 0 && run.data.train.size() > 0)
-    log.say(cat("data      ", run.data.train.name(), ": ", amount_of_data(run.data.train, settings.data), " a step"));
-  if (run.val_batches > 0) log.say(cat("validates ", run.data.val.name(), ": ", amount_of_validation(run)));
+  log_data(log, run);
   log.say(cat("output    ", settings.output.folder));
   if (copy.is_reserved()) {
     log.say(cat("saves     in the background, from a copy of ", in_bytes(copy.bytes()), " a rank in host memory"));

@@ -58,11 +58,22 @@ bool Session::between_passes() {
 }
 
 void Session::validate() {
-  const Loader val = run.validation_order();
-  const std::optional<double> loss = trainer.validate(val, run.val_batches, [&] { return between_passes(); });
-  if (!loss) return;  // A stop has interrupted it. The resumed job validates this step.
-  log.validation(step, *loss);
-  validations[step] = {std::fmin(*loss, LossHistory::none), run.scored_on};
+  Scores scores;
+  std::optional<double> watched;
+  for (const ScoredSet& set : run.data.val) {
+    if (set.batches == 0) continue;
+    const auto loss = trainer.validate(set.order(run.settings), set.batches, [&] { return between_passes(); });
+    if (!loss) return;  // A stop has interrupted it. The resumed job validates this step.
+    if (set.is_watched()) {
+      watched = loss;
+    } else {
+      scores.push_back({set.source, set.weight, *loss});
+    }
+  }
+  if (!scores.empty()) log.validation(step, scores);
+  if (watched) log.watched(step, *watched);
+  if (scores.empty()) return;
+  validations[step] = {std::fmin(mean_by_weight(scores), LossHistory::none), run.scored_on};
   // In that resumed job, the step was saved before it was validated. Its checkpoint gets the loss now.
   if (step == saver.saved_step && !saver.checkpoints.empty()) saver.checkpoints.front().validation = validations[step];
 }
@@ -79,6 +90,7 @@ void Session::save(bool is_last) {
   const Saver::Clock::time_point began = Saver::Clock::now();
   Manifest manifest = manifest_;
   manifest.step = step;
+  if (run.mixture) manifest.sources = run.mixture->sources_before(run.sequence_after(step));
   manifest.status = status();
   manifest.is_stable = manifest.status->is_final() || watch.is_stable();
   manifest.losses = watch.history();

@@ -70,7 +70,7 @@ void parse(CommandLine& line, int argc, const char* const* argv) {
   }
 
   // Scripts rely on the last of a repeated flag winning. But whoever names two data files most likely means both.
-  for (const std::string name : {"--train-data", "--val-data"}) {
+  for (const std::string name : {"--train-data", "--val-data", "--watch-data"}) {
     const std::vector<std::string>& given = app[name]->results();
     if (std::set(given.begin(), given.end()).size() < 2) continue;
     line.messages.push_back(cat("WARNING: ", name, " was given more than once, and only the last, ", given.back(),
@@ -112,7 +112,8 @@ bool CommandLine::accept(Group& world) const {
 void require_same_settings(Group& world, Settings settings, Group::Facts facts) {
   for (const Flag& flag : flags_of(settings)) {
     // Hosts may differ in their cores and memory, and in where they keep the data, whose contents are compared instead.
-    if (std::set<std::string>{"threads", "memory-limit", "train-data", "val-data"}.contains(flag.name)) continue;
+    const std::set<std::string> may_differ = {"threads", "memory-limit", "train-data", "val-data", "watch-data"};
+    if (may_differ.contains(flag.name)) continue;
     // Another device changes the default precision too, so it goes first, as the cause.
     facts.emplace(flag.name == "device" ? facts.begin() : facts.end(), "--" + flag.name, flag.text());
   }

@@ -1,44 +1,74 @@
 #include "src/setup/data.h"
 
+#include "src/setup/mixture_file.h"
 #include "src/setup/stored_paths.h"
 
-static Data open_files(const Settings& settings, bool holds_out) {
+static Data open_files(const Settings& settings, bool holds_out, const Past& past) {
   const DataConfig& config = settings.data;
   Data data;
-  data.train = Corpus("--train-data", config.train);
-  if (data.train.is_text() && holds_out) data.val = data.train.split_off(data.train.size() / 10);
-  if (!config.val.empty()) {
-    data.val = Corpus("--val-data", config.val);
-    if (data.val.is_text() != data.train.is_text() && !(config.train.empty() && settings.optimizer.steps == 0)) {
-      throw Error("--val-data and --train-data must be of one kind, but ", data.val.name(), " is ",
-                  data.val.is_text() ? "text" : "tokens", " and ", data.train.name(), " is not.");
-    }
+  // A checkpoint holds its own mixture. The file is read only by a job whose flags name it.
+  const bool is_restored = past.resumed && !past.asked.contains("train-data");
+  data.sources = is_restored ? past.resumed->checkpoint->manifest.sources : read_mixture(config.train);
+  data.train = data.sources.empty() ? Corpus("--train-data", config.train) : join_sources(config.train, data.sources);
+
+  data.val = open_scored_sets(config, data.sources);
+  for (const ScoredSet& set : data.val) {
+    if (set.corpus.is_text() == data.train.is_text() || (config.train.empty() && settings.optimizer.steps == 0))
+      continue;
+    throw Error(set.flag(), " and --train-data must be of one kind, but ", set.corpus.name(), " is ",
+                set.corpus.is_text() ? "text" : "tokens", " and ", data.train.name(), " is not.");
   }
-  data.fingerprint = {data.train.fingerprint(), data.train.fingerprint_of_samples()};
+  if (data.train.is_text() && holds_out) {
+    Corpus last_tenth = data.train.split_off(data.train.size() / 10);
+    if (config.val.empty()) data.val.insert(data.val.begin(), {std::move(last_tenth)});
+  }
+
+  data.fingerprint = data.sources.empty()
+                         ? DataFingerprint{data.train.fingerprint(), data.train.fingerprint_of_samples()}
+                         : DataFingerprint{fingerprint_of_mixture(data.sources), ""};
   return data;
 }
 
+// For other data under the name that the checkpoint has. That is most likely an accident, unless a branch names a
+// mixture whose file has been edited for it.
+static void refuse_changed_data(const Data& data, const Past& past) {
+  const auto changed = [](const std::string& what) {
+    return Error("the training data has changed since the checkpoint was saved: ", what,
+                 ". Put the files back, or name their copy with --train-data. To go on with them as they are now, add ",
+                 "--trust-data.");
+  };
+  if (data.sources.empty()) throw changed(data.train.name());
+  for (const DataSource& saved : past.resumed->checkpoint->manifest.sources) {
+    for (const DataSource& now : data.sources) {
+      if (now.train == saved.train && now.fingerprint != saved.fingerprint)
+        throw changed(cat("the source \"", now.name, "\" of ", data.train.name()));
+    }
+  }
+  if (past.is_branch) return;
+  throw Error(data.train.name(), " has been edited since the checkpoint was saved. To go on with the checkpoint's own ",
+              "mixture, leave out --train-data. To go on with the new one, branch off with --resume-from, or add ",
+              "--trust-data.");
+}
+
 Data open_data(const Settings& settings, bool holds_out, const Past& past, Messages& messages) {
-  if (!past.resumed) return open_files(settings, holds_out);
+  if (!past.resumed) return open_files(settings, holds_out, past);
   const DataFingerprint& saved = past.resumed->checkpoint->manifest.data;
   const bool names_same_files = is_same_data(absolute_pattern(settings.data.train), past.resumed->settings.data.train);
   const bool is_needed = settings.optimizer.steps < 0 || past.step() < settings.last_step() || !names_same_files;
   Data data;
   try {
-    data = open_files(settings, holds_out);
+    data = open_files(settings, holds_out, past);
     data.is_new = !data.fingerprint.matches(saved);
   } catch (const Error&) {
     if (is_needed) throw;
   }
-  if (data.is_new && !is_needed)
-    return {.train = {}, .val = {}, .fingerprint = saved, .is_new = false, .is_open = false};
+  if (data.is_new && !is_needed) {
+    const DataSources& sources = past.resumed->checkpoint->manifest.sources;
+    return {.train = {}, .sources = sources, .val = {}, .fingerprint = saved, .is_new = false, .is_open = false};
+  }
   if (!data.is_new || settings.plan) return data;
 
-  if (names_same_files && !settings.trust_data) {
-    throw Error("the training data has changed since the checkpoint was saved: ", data.train.name(),
-                ". Put the files back, or name their copy with --train-data. To go on with them as they are now, add ",
-                "--trust-data.");
-  }
+  if (names_same_files && !settings.trust_data) refuse_changed_data(data, past);
   messages.push_back(cat("The training data has changed since the checkpoint was saved: ", data.train.name(), "."));
   return data;
 }
@@ -46,14 +76,21 @@ Data open_data(const Settings& settings, bool holds_out, const Past& past, Messa
 DataConfig data_config_for(const Data& data, DataConfig config) {
   config.train = absolute_pattern(config.train);
   config.val = absolute_pattern(config.val);
-  for (const Corpus* corpus : {&data.train, &data.val}) {
+  config.watched = absolute_pattern(config.watched);
+  std::vector<const Corpus*> corpora = {&data.train};
+  for (const ScoredSet& set : data.val) {
+    // Rows that are only watched are cut or padded to the run's length, so that they change nothing in its training.
+    if (!set.is_watched()) corpora.push_back(&set.corpus);
+    if (set.corpus.is_packed()) config.has_rows = config.packed = true;
+  }
+  for (const Corpus* corpus : corpora) {
     const i64 T = corpus->row_length();
     if (T == 0) continue;
     config.has_rows = true;
     if (corpus->is_packed()) config.packed = true;
     if (config.seq_len == unset) config.seq_len = T;
     // Shorter rows would change what a step trains on, but not a validation loss.
-    if (config.seq_len == T || (corpus == &data.val && T < config.seq_len)) continue;
+    if (config.seq_len == T || (corpus != &data.train && T < config.seq_len)) continue;
     throw Error(corpus->name(), " has conversations in rows of ", T, " tokens, but --seq-len is ", config.seq_len,
                 ". Use --seq-len ", T, ", or run data/prepare.py again with --seq-len ", config.seq_len, ".");
   }
@@ -65,24 +102,4 @@ i64 vocab_of(const Corpus& data, const std::string& tokenizer) {
   if (data.is_text()) return 256;
   if (const i64 known = Vocabulary(tokenizer, largest_model.vocab).size(); known > 0) return known;
   return data.is_wide() ? 128256 : 50257;
-}
-
-i64 count_val_batches(const Data& data, const Description& run, Messages& messages) {
-  const Settings& settings = run.settings;
-  const DataConfig& config = settings.data;
-  if (settings.output.val_every == 0 || !data.is_open) return 0;
-  if (data.train.is_text() && config.val.empty() && !run.found.holds_out)
-    messages.push_back("There will be no validation: this run trains on all of its text. Give it --val-data.");
-  // A model that reads BPE tokens has no use for the built-in text.
-  if (data.val.name().empty() || (data.val.is_text() && run.found.tokenizer != byte_tokenizer)) return 0;
-
-  // Held-out conversations may be few, so their last micro-batch need not be full.
-  const i64 padding = data.val.row_length() > 0 ? config.micro_batch - 1 : 0;
-  const i64 available = (Loader(data.val, config, settings.model.vocab).windows() + padding) / config.micro_batch;
-  if (available == 0) {
-    messages.push_back(cat("There will be no validation: ", data.val.name(), " has ", data.val.size(),
-                           " tokens, too short for one micro-batch of ", config.micro_batch_tokens(),
-                           " + 1. Give more --val-data, or a smaller --micro-batch."));
-  }
-  return std::min(settings.output.val_batches, available);
 }

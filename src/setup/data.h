@@ -1,12 +1,14 @@
 // Opens the run's data, and reads from it what only the data can say.
 #pragma once
 
-#include "src/data/loader.h"
 #include "src/data/vocabulary.h"
 #include "src/setup/resume.h"
+#include "src/setup/validation.h"
 
 struct Data {
-  Corpus train, val;
+  Corpus train;
+  DataSources sources;  // If the training data is a mixture. `train` then joins them.
+  ScoredSets val;
   DataFingerprint fingerprint;  // Of the training data.
   bool is_new = true;           // It is false if a resumed run has the training data that it had.
   // A resume with no step left to train, as one that is only to export, does without data that has gone or changed.
@@ -19,5 +21,3 @@ Data open_data(const Settings& settings, bool holds_out, const Past& past, Messa
 DataConfig data_config_for(const Data& data, DataConfig config);
 // For the tiny models, which take their vocabulary's size from the data.
 i64 vocab_of(const Corpus& data, const std::string& tokenizer);
-// As many micro-batches as --val-batches asks for, if the data has that many.
-i64 count_val_batches(const Data& data, const Description& run, Messages& messages);

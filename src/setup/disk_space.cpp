@@ -41,7 +41,7 @@ Growth checkpoints_to_fit(const Run& run) {
   // Older releases kept no best one, and a run that fitted then must still resume.
   const Summaries all = summarize_checkpoints(output, run.validations);
   std::map<std::string, CheckpointSummary> best = best_checkpoints(all);
-  if (run.val_batches > 0) best.try_emplace(run.scored_on);
+  if (run.has_validation_loss()) best.try_emplace(run.scored_on);
   if (run.found.began_in_older_release && run.past.continues()) best.clear();
   const i64 present = std::ranges::count(all, false, &CheckpointSummary::is_milestone);
   const i64 kept = milestones + std::max<i64>(0, output.keep + std::ssize(best) - present);

@@ -32,8 +32,9 @@ std::vector<Flag> flags_of(Settings& s) {
     {"base-name", "", output, text(s.base_name, "NAME"), "What an exported adapter calls its base, such as a name on the hub (its folder)"},
   });
   add("Data", {
-    {"train-data", "i", training, text(s.data.train, "FILE|GLOB"), "Text or llm.c token files (a built-in text)"},
-    {"val-data", "j", training, text(s.data.val, "FILE|GLOB"), "(The last tenth of a text; none for token files)"},
+    {"train-data", "i", training, text(s.data.train, "FILE|GLOB"), "Text, llm.c token files, or a mixture.json of several sources (a built-in text)"},
+    {"val-data", "j", training, text(s.data.val, "FILE|GLOB"), "(The last tenth of a text; a mixture's own; none for token files)"},
+    {"watch-data", "", output, text(s.data.watched, "FILE|GLOB"), "Score this at each validation too, with no part in the validation loss"},
     {"seq-len", "t", training, whole(s.data.seq_len, 1, largest_model.context), "Tokens in a sequence (the context; Llama: at most 2048)"},
     {"micro-batch", "b", training, whole(s.data.micro_batch, 1, most_micro_batch_tokens), "Sequences in a rank's pass (4)"},
     {"batch-tokens", "d", training, whole(s.data.batch_tokens, 1), "Tokens in a step, over all ranks (8 micro-batches)"},
@@ -80,7 +81,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"export-best", "", launch, toggle(s.output.export_best), "Save at each validation, and export the step with the lowest loss"},
     {"export-type", "", launch, choice(s.output.export_type, {"fp32", "bf16"}), "Of the weights that --export writes (fp32)"},
     {"val-every", "v", output, whole(s.output.val_every, 0), "Steps, and at both ends; 0 is off (50)"},
-    {"val-batches", "", output, whole(s.output.val_batches, 1), "Micro-batches over all ranks (8)"},
+    {"val-batches", "", output, whole(s.output.val_batches, 1), "Micro-batches over all ranks, of each source (8)"},
     {"val-from-start", "", output, toggle(s.output.val_from_start), "As llm.c does. Otherwise the micro-batches are spread over all of the data"},
     {"generate", "g", output, whole(s.sampling.generate, 0, 1 << 24), "Tokens to sample at the end (64 if they can be decoded)"},
     {"sample-every", "s", output, whole(s.sampling.every, 0), "Steps between further samples (0: none)"},

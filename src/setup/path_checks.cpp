@@ -9,8 +9,11 @@ std::vector<fs::path> inputs_of(const Run& run) {
   std::vector<fs::path> inputs;
   for (const Weights* weights : {&run.initial, &run.base})
     std::ranges::copy(weights->files, std::back_inserter(inputs));
-  for (const Corpus* corpus : {&run.data.train, &run.data.val})
-    std::ranges::copy(corpus->paths(), std::back_inserter(inputs));
+  std::ranges::copy(run.data.train.paths(), std::back_inserter(inputs));
+  for (const ScoredSet& set : run.data.val) std::ranges::copy(set.corpus.paths(), std::back_inserter(inputs));
+  for (const std::string& perhaps_a_mixture : {run.settings.data.train, run.settings.data.val}) {
+    if (!perhaps_a_mixture.empty()) inputs.emplace_back(perhaps_a_mixture);
+  }
   if (const fs::path model = run.settings.model_name; model.is_absolute()) inputs.push_back(model / "config.json");
   return inputs;
 }

@@ -97,3 +97,12 @@ i64 sequence_shift(const Description& saved, const DataConfig& now, i64 step) {
   const i64 tokens_read = step * before.batch_tokens + saved.found.sequence_shift * before.seq_len;
   return ceil_div(tokens_read, now.seq_len) - step * (now.batch_tokens / now.seq_len);
 }
+
+DataSources with_saved_places(DataSources sources, const Weights& resumed, const DataConfig& now) {
+  const DataSources& saved = resumed.checkpoint->manifest.sources;
+  for (DataSource& source : sources) {
+    const auto same = std::ranges::find(saved, source.name, &DataSource::name);
+    source.place = same == saved.end() ? 0 : ceil_div(same->place * resumed.settings.data.seq_len, now.seq_len);
+  }
+  return sources;
+}

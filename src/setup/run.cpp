@@ -6,7 +6,6 @@
 //   for whatever is still unset, a default that follows from the device, the data or the model
 #include "src/setup/run.h"
 
-#include "src/base/hash.h"
 #include "src/plan/plan.h"
 #include "src/setup/data_checks.h"
 #include "src/setup/defaults.h"
@@ -56,11 +55,16 @@ Status status_of_adapters(const Weights& adapter, const Weights& model, const Ba
   return status;
 }
 
-// Losses can be compared if they are over the same sequences of the same data.
-std::string name_validation_set(const Run& run) {
-  const Corpus& val = run.data.val;
-  return checksum(cat(val.fingerprint(), val.fingerprint_of_samples(), " ", run.val_sequences(), " ",
-                      run.settings.data.seq_len, run.validation_order().is_spread() ? " spread" : ""));
+// Settles how much of each set is scored.
+void plan_validation(Run& run, bool is_leader) {
+  const Settings& settings = run.settings;
+  if (settings.output.val_every == 0 || !run.data.is_open) return;
+  const bool is_unseen = check_val_is_unseen(run, is_leader, run.messages);
+  if (run.data.train.is_text() && settings.data.val.empty() && !run.found.holds_out)
+    run.messages.push_back("There will be no validation: this run trains on all of its text. Give it --val-data.");
+  for (ScoredSet& set : run.data.val) {
+    if (is_unseen || set.is_watched()) set.batches = count_batches(set, run, run.messages);
+  }
 }
 
 }  // namespace
@@ -122,15 +126,17 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     found.unused_warmup = warmup - settings.optimizer.warmup;
     if (!past.resumed) return;
     found.sequence_shift = sequence_shift(run.model, settings.data, past.step());
+    run.data.sources = with_saved_places(data.sources, run.model, settings.data);
     announce_changes(run.model.settings, settings, past.step(), messages);
   });
   if (settings.plan) return run;
+  if (!run.data.sources.empty()) run.mixture.emplace(run.data.sources, run.sequence_after(past.step()));
 
   // What only a real run needs: the validation, the tokenizer's files, and checks of the tokens.
   bool data_suits_model = true;
   world.agree([&] {
-    run.val_batches = check_val_is_unseen(run, messages) ? count_val_batches(run.data, run, messages) : 0;
-    run.scored_on = name_validation_set(run);
+    plan_validation(run, world.is_leader());
+    run.scored_on = name_validation(run.data.val, settings);
     run.vocabulary.emplace(found.tokenizer, settings.model.vocab, settings.sampling.prompt);
     data_suits_model = check_tokenizers(run);
     check_tokens(run);

@@ -13,10 +13,10 @@ struct Run : Description {
   Placement placement;
 
   Data data;
+  std::optional<Mixture> mixture;        // If the training data is one.
   std::optional<Vocabulary> vocabulary;  // For samples.
   TokenizerFiles tokenizer_files;        // Only the leader has them.
 
-  i64 val_batches = 0;
   std::string scored_on;    // As in Validation.
   Validations validations;  // Those of the run's earlier jobs.
 
@@ -26,21 +26,26 @@ struct Run : Description {
   Loader training_order() const {
     const DataConfig& config = settings.data;
     const bool in_order = config.no_shuffle || config.overfit;
-    return {data.train, config, settings.model.vocab, in_order ? std::nullopt : std::optional(settings.seed),
-            config.overfit ? 0 : found.sequence_shift};
-  }
-
-  // Which of the validation data is scored. It is the same at every validation.
-  Loader validation_order() const {
-    Loader loader(data.val, settings.data, settings.model.vocab);
-    if (!settings.output.val_from_start) loader.spread(val_batches * settings.data.micro_batch);
+    Loader loader(data.train, config, settings.model.vocab, in_order ? std::nullopt : std::optional(settings.seed),
+                  config.overfit ? 0 : found.sequence_shift);
+    if (mixture) loader.mix(*mixture);
     return loader;
   }
-  i64 val_sequences() const { return std::min(val_batches * settings.data.micro_batch, validation_order().windows()); }
+  // The number of the first sequence that is read after this step. With --overfit, no step gets further in the data.
+  i64 sequence_after(i64 step) const {
+    const DataConfig& config = settings.data;
+    return config.overfit ? 0 : step * (config.batch_tokens / config.seq_len) + found.sequence_shift;
+  }
+
+  // A run that scores only --watch-data has none.
+  bool has_validation_loss() const {
+    return std::ranges::any_of(data.val, [](const ScoredSet& set) { return set.batches > 0 && !set.is_watched(); });
+  }
 
   // What is due after a step. The last step is always validated and sampled.
   bool validates_at(i64 step) const {
-    return val_batches > 0 && (step == settings.optimizer.steps || step % settings.output.val_every == 0);
+    return std::ranges::any_of(data.val, &ScoredSet::batches) &&
+           (step == settings.optimizer.steps || step % settings.output.val_every == 0);
   }
   bool samples_at(i64 step) const {
     return settings.sampling.generate > 0 &&

@@ -30,7 +30,8 @@ bool is_same_data(const std::string& pattern, const std::string& other) {
 
 Json with_stored_paths(Json object, const fs::path& run_folder) {
   Json relative;
-  for (const char* key : {"train_data", "train-data", "val_data", "val-data", "model", "adapter", "base_folder"}) {
+  for (const char* key : {"train_data", "train-data", "val_data", "val-data", "watch_data", "watch-data", "model",
+                          "adapter", "base_folder"}) {
     const Json value = object.value(key, Json());
     const fs::path path = value.is_string() ? value.get<std::string>() : "";
     for (fs::path above = path.parent_path(); above.is_absolute() && above.has_relative_path();

@@ -7,7 +7,7 @@ std::string choose_tokenizer(const Weights& model, const Data& data, const Setti
   const bool trains_nothing = settings.data.train.empty() && (settings.optimizer.steps == 0 || settings.plan);
   const bool only_validates = trains_nothing && !settings.data.val.empty();
   const bool reads_nothing = trains_nothing && !only_validates;
-  const Corpus& corpus = only_validates ? data.val : data.train;
+  const Corpus& corpus = only_validates ? data.val.front().corpus : data.train;
   // A model without tokenizer files still shows by its vocabulary that it has a tokenizer somewhere. A checkpoint that
   // does not say "bytes" was trained on token files, and the built-in text must not change that.
   const bool is_large = settings.model.vocab >= settings.model.facts().least_bpe_vocab;
@@ -49,11 +49,13 @@ static void check_borrowed_tokenizer(const Weights& model) {
 
 bool check_tokenizers(const Run& run) {
   const Settings& settings = run.settings;
-  const Corpus &train = run.data.train, &val = run.data.val;
+  const Corpus& train = run.data.train;
   if (settings.output.exports() && !settings.trust_data) check_borrowed_tokenizer(run.model);
   std::map<u64, std::string> recorded;
   if (settings.optimizer.steps > 0) recorded = train.tokenizers();
-  if (run.val_batches > 0) recorded.insert(val.tokenizers().begin(), val.tokenizers().end());
+  for (const ScoredSet& set : run.data.val) {
+    if (set.batches > 0) recorded.insert(set.corpus.tokenizers().begin(), set.corpus.tokenizers().end());
+  }
   if (recorded.empty()) return true;
 
   // If the model's tokenizer is not known, the files must at least agree with each other.

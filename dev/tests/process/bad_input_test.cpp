@@ -149,7 +149,7 @@ TEST_F(BadInput, HelpAndVersionArePrintedOnce) {
       "--precision --attention --threads --timeout --memory-limit --plan --ranks --json -o,--out -n,--checkpoint-every "
       "--keep --resume --stop-after --export -v,--val-every --val-batches -g,--generate -s,--sample-every "
       "--temperature --prompt --trace --kv-heads --mlp-width --export-type --keep-every --resume-from --trust-data "
-      "--val-from-start");
+      "--val-from-start --watch-data");
   Settings settings;
   std::string known;
   for (const Flag& flag : flags_of(settings)) {

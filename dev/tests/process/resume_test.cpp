@@ -200,8 +200,8 @@ TEST_F(Damage, NoneWholeDeletesNothing) {
 }
 
 TEST_F(Damage, ANewerFormatIsRefused) {
-  put(fresh_copy() / "manifest.json", R"({"format_version": 3})");
-  EXPECT_TRUE(has(refusal(2, "-o run --resume"), "format version 3"));
+  put(fresh_copy() / "manifest.json", R"({"format_version": 4})");
+  EXPECT_TRUE(has(refusal(2, "-o run --resume"), "format version 4"));
 }
 
 // The job is killed before the first, then the second, ... of the calls that make up its second save and
