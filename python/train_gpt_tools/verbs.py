@@ -15,6 +15,8 @@ VERBS = {
     "prepare": Verb("data.prepare", "data/prepare.py", "turns text or conversations into token files"),
     "finetune": Verb("runs.finetune", "scripts/finetune.sh", "fine-tunes a pretrained model on a file"),
     "generate": Verb("models.generate", "scripts/generate.py", "chats with a model, or continues a prompt"),
+    "evaluate": Verb("models.evaluate", "scripts/evaluate.py", "scores a model on data, and another beside it"),
+    "replay": Verb("models.replay", "scripts/replay.py", "writes a model's own answers to general prompts"),
     "convert": Verb("models.convert", "scripts/convert.py", "fetches a model, or converts it to or from llm.c's file"),
     "compare": Verb("runs.compare", "scripts/compare.sh", "checks every stage against the unsharded baseline"),
     "verify": Verb("runs.verify", "scripts/verify.sh", "replays a run's last steps, and checks the bits"),

@@ -56,6 +56,8 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
   const Bytes baseline = make_plan(unsharded, ranks).bytes;
 
   const Json named = to_json(run);
+  OrderedJson weights = OrderedJson::object();
+  for (const DataSource& source : run.data.sources) weights[source.name] = source.weight;
   log.record({{"event", "start"},
               {"parameters", plan.parameters},
               {"trained_parameters", plan.trained_parameters},
@@ -66,6 +68,7 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
               {"computed_on", computed_on(run, backend)},
               {"data_changed", run.past.resumed && run.data.is_new},
               {"scored_on", run.scored_on},
+              {"source_weights", weights},
               {"run", run.past.record.id},
               {"branched_from", run.past.is_branch ? Json(run.model.status.run) : Json()},
               {"settings", named},

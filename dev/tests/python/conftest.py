@@ -19,7 +19,7 @@ from prepared import PREPARE, Chat, read_all
 ROOT = Path(__file__).resolve().parents[3]
 TRAIN_GPT = Path(shutil.which(os.environ.get("TRAIN_GPT") or ROOT / "train_gpt") or ROOT / "train_gpt").resolve()
 LAUNCH = os.environ.get("LAUNCH") or "mpirun"
-FORKED = (PREPARE, "scripts/convert.py", "scripts/generate.py")
+FORKED = (PREPARE, "scripts/convert.py", "scripts/generate.py", "scripts/evaluate.py", "scripts/replay.py")
 
 
 def pytest_configure(config):

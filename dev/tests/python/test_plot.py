@@ -159,6 +159,8 @@ def test_runs_that_should_agree_are_drawn_with_their_difference(tmp_path):
     runs = [write_run(tmp_path / "one", [2.0, 1.0]), write_run(tmp_path / "two", [2.0, 1.5], ranks=2)]
     assert run("plot.py", *runs, "--out", tmp_path / "a.svg").returncode == 0
     assert "stage 3, 2 ranks: within 0.5, parts at step 2" in (tmp_path / "a.svg").read_text()
+    assert run("plot.py", *runs, "--labels", "a,_b", "--out", tmp_path / "a.svg").returncode == 0
+    assert "_b: within 0.5" in (tmp_path / "a.svg").read_text()
 
 
 def test_a_study_is_ranked_and_its_branches_have_what_they_inherited(tmp_path):
@@ -191,6 +193,13 @@ def test_a_study_is_ranked_and_its_branches_have_what_they_inherited(tmp_path):
     places = json.loads(done.stdout)
     assert [(place["run"], place["val_loss"]) for place in places] == [(str(one), last_loss(one)) for one in best_first]
     assert {place["label"]: place["data"] for place in places} == dict.fromkeys("abcde", 1) | {"_f": 2}
+
+    # Another run in the source's folder is not the source.
+    from train_gpt_tools.runs.curves import read_run
+
+    assert read_run(tmp_path / "moved" / "branch").inherited_steps == 4
+    shutil.copy(tmp_path / "moved" / "rate_0.03" / "metrics.jsonl", tmp_path / "moved" / "rate_0.003")
+    assert read_run(tmp_path / "moved" / "branch").inherited_steps == 0
 
 
 @pytest.mark.parametrize("count", [1, 12, 40])

@@ -15,9 +15,10 @@ from train_gpt_tools.data.presets import PRESETS
 from train_gpt_tools.models import hub
 
 RECORD = "prepared.json"  # Lists the files that we wrote, which are the only ones that a later run may replace.
+MIXTURE, HELD_OUT, GENERAL, REPLAY = "mixture.json", "held_out.jsonl", "general.bin", "replay.jsonl"
 
 RUN_MARKS = (".finetune.lock", "train_gpt_run.json")
-RUN_FILES = r"metrics(\.\d+)?\.jsonl|(finetune|train_gpt_run)\.json|checkpoints|base_[0-9a-f]{16}"
+RUN_FILES = r"(metrics(\.\d+)?|answers)\.jsonl|(finetune|train_gpt_run)\.json|checkpoints|base_[0-9a-f]{16}"
 FINETUNE_MARK = ".finetune"  # In each folder that finetune has made inside a run's.
 
 
@@ -31,12 +32,14 @@ def written_in(folder: Path) -> frozenset[str]:
     return frozenset(listed | staging.half_moved(folder))
 
 
-def earlier_result(folder: Path) -> list[str]:
-    """The files to replace. Refuses a folder where ours would mix with, or overwrite, someone else's."""
+def earlier_result(folder: Path, extras: Sequence[str]) -> list[str]:
+    """The files to replace. Refuses a folder where ours would mix with, or overwrite, someone else's.
+    `extras` are the names that this run writes because of its flags."""
     present = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
     ours = written_in(folder)
     for name in present:
-        if name not in ours and (name in (RECORD, *hub.TOKENIZER_FILES) or re.search(r"(train|val).*\.bin$", name)):
+        is_like_ours = name in (RECORD, *extras, *hub.TOKENIZER_FILES) or re.search(r"(train|val).*\.bin$", name)
+        if is_like_ours and name not in ours:
             raise BadInput(f"--out {folder} holds {name}, which prepare did not write. Name another folder.")
     return [name for name in present if name in ours]
 
@@ -90,9 +93,11 @@ def _copies(paths: list[Path], originals: Sequence[Path]) -> list[Path]:
     ]
 
 
-def files_named(patterns: Iterable[str], but_not: Sequence[Path] = (), keeps_copies: bool = False) -> list[Path]:
+def files_named(
+    patterns: Iterable[str], but_not: Sequence[Path] = (), keeps_copies: bool = False, takes_tokens: bool = False
+) -> list[Path]:
     """A file is the same under any path or link. `but_not` has the validation files, which a glob may match too.
-    Copies of those are left out as well."""
+    Copies of those are left out as well. With `takes_tokens`, a pattern may name token files of ours."""
 
     def identity(path: Path) -> tuple[int, int]:
         status = path.stat()
@@ -101,7 +106,10 @@ def files_named(patterns: Iterable[str], but_not: Sequence[Path] = (), keeps_cop
     excluded = set(map(identity, but_not))
     files: dict[tuple[int, int], Path] = {}
     for pattern in patterns:
-        paths = [path for path in _matches(pattern) if path.name not in written_in(path.parent)]
+        matches = _matches(pattern)
+        paths = [path for path in matches if path.name not in written_in(path.parent)]
+        if not paths and (Path(pattern).name == HELD_OUT or (takes_tokens and pattern.endswith(".bin"))):
+            paths = matches
         if not paths:
             raise BadInput(f"{pattern} is what prepare itself wrote. Token files go to train_gpt as --train-data.")
         for path in paths:

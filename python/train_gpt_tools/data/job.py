@@ -20,18 +20,32 @@ from train_gpt_tools.data.token_ids import Ids
 
 
 @dataclass(frozen=True)
+class Source:
+    """All of the input, or with --weights one INPUT."""
+
+    items: Iterable[Item]
+    label: str  # As the user named it, for messages.
+    name: str = ""  # In the mixture.
+
+    def note(self, text: str) -> str:
+        return f"{self.name}: {text}" if self.name else text
+
+
+@dataclass(frozen=True)
 class Job:
     """What to read, and where to write it."""
 
-    items: Iterable[Item]
+    sources: list[Source]
     val_items: Iterable[Item] | None  # From --val-data.
+    replay_items: Iterable[Item] | None  # From --replay. Flags such as --prompt-field do not apply to these.
     arguments: Namespace
     preset: Preset
     folder: Path
 
     def through(self, step: Callable[[Iterable[Item]], Iterable[Item]]) -> "Job":
         """The same job, with one more step on the way of all that it reads."""
-        return replace(self, items=step(self.items), val_items=None if self.val_items is None else step(self.val_items))
+        sources = [replace(source, items=step(source.items)) for source in self.sources]
+        return replace(self, sources=sources, val_items=None if self.val_items is None else step(self.val_items))
 
     def writer(self, layout: Layout) -> ShardWriter:
         return ShardWriter(self.folder, layout, self.arguments.shard_tokens, self.preset.prefix, self.preset.numbered)
@@ -45,9 +59,6 @@ class Result:
     facts: dict[str, int | str] = field(default_factory=dict)  # About rows, for prepared.json.
     is_packed: bool = False
 
-    def tokens(self, split: str) -> int:
-        return sum(shard.tokens for shard in self.shards if shard.split == split)
-
     def rows(self, split: str) -> int:
         return sum(shard.rows for shard in self.shards if shard.split == split)
 
@@ -60,8 +71,12 @@ def only(items: Iterable[Item], kinds: tuple[type, ...], name: str) -> Iterator[
         yield item
 
 
-def source_name(arguments: Namespace) -> str:
-    return str(", ".join(arguments.inputs) or arguments.dataset or arguments.preset)
+def no_text(label: str) -> BadInput:
+    return BadInput(f"there is no text in {label}.")
+
+
+def only_duplicates(source: Source) -> BadInput:
+    return BadInput(f"{source.label} only repeats what is held out of the other inputs. Leave it out.")
 
 
 def leaves_none(job: Job, total: str) -> BadInput:

@@ -1,6 +1,7 @@
 """The usual layouts of a conversation in a record, each brought to the one form in conversations.py."""
 
 import json
+from collections.abc import Container
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -31,10 +32,14 @@ def is_conversation(record: Record) -> bool:
     return any(all(map(record.has, layout)) for layout in LAYOUTS)
 
 
+def _layout_among(fields: Container[str]) -> tuple[str, ...]:
+    return next((layout for layout in LAYOUTS if all(field in fields for field in layout)), ())
+
+
 def fields_read(record: Record) -> tuple[str, ...]:
     """Those that mean something in the record's layout. A preference pair's prompt may come in any of them."""
-    layout = next((layout for layout in LAYOUTS if all(record.get(field) is not None for field in layout)), FIELDS)
-    if "chosen" in layout or "preferred_output" in layout:
+    layout = _layout_among([field for field in FIELDS if record.get(field) is not None])
+    if not layout or "chosen" in layout or "preferred_output" in layout:
         return FIELDS
     alpacas = ("input", "context", "history") if "instruction" in layout else ()
     return (*layout, *alpacas, "system", "tools", "functions", "label", "kto_tag", *REASONING_KEYS)
@@ -85,6 +90,15 @@ class _Fields:
 
     def turns(self, role: Role, field: str) -> list[Turn]:
         return self.listed(field) if self.holds_messages(field) else [self.spoken(role, field)]
+
+
+def as_json_line(record: Record) -> str:
+    """A line of JSON Lines that is read as the same conversation, whatever kind of file the record is from."""
+    fields = _Fields(record)
+    values = {
+        field: decoded(value) if fields.holds_messages(field) else value for field, value in fields.values.items()
+    }
+    return json.dumps(values, ensure_ascii=False) + "\n"
 
 
 def _uncounted(turns: list[Turn]) -> list[Turn]:
@@ -201,7 +215,7 @@ def conversation_of(record: Record) -> Conversation:
     fields = _Fields(record)
     if "preferred_output" in fields.values and isinstance(request := decoded(fields.values.get("input")), dict):
         fields.values |= request  # It holds the messages and the tools.
-    layout = next((layout for layout in LAYOUTS if all(field in fields.values for field in layout)), ())
+    layout = _layout_among(fields.values)
     better = next((field for field in ("chosen", "preferred_output") if field in layout), None)
 
     if not layout:

@@ -8,6 +8,7 @@ examples:
   train-gpt-tools prepare 'crawl/*.jsonl.zst' --field content --out runs/data/crawl
   train-gpt-tools prepare chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --out runs/data/chat
   train-gpt-tools prepare faq.csv --prompt-field q --answer-field a --chat-template plain --out runs/data/faq
+  train-gpt-tools prepare plays/ code/ --weights 70,30 --out runs/data/mixed
   train-gpt-tools prepare train.bin --format uint16 --out runs/data/from_nanogpt
   train-gpt-tools prepare --dataset roneneldan/TinyStories --out runs/data/stories
   train-gpt-tools prepare --preset fineweb --out runs/data/fineweb
@@ -19,20 +20,22 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 from train_gpt_tools import command
 from train_gpt_tools.command import BadInput, shell_words
-from train_gpt_tools.data import columns, inputs, layouts, remote, row_output, stream_output
-from train_gpt_tools.data.job import Job, Result, source_name
+from train_gpt_tools.data import columns, inputs, layouts, mixture, reading_flags, remote, row_output, stream_output
+from train_gpt_tools.data.job import Job, Result, Source, no_text
 from train_gpt_tools.data.presets import PRESETS, Preset
-from train_gpt_tools.data.records import Record
-from train_gpt_tools.data.shards import MOST_SEQ_LEN, MOST_TOKENS
-from train_gpt_tools.data.sources import FORMATS, Item, Reading, file_items
+from train_gpt_tools.data.reading_flags import reading_of
+from train_gpt_tools.data.shards import MOST_SEQ_LEN, MOST_TOKENS, Shard
+from train_gpt_tools.data.sources import Item, Reading, file_items
 from train_gpt_tools.data.token_ids import Ids
 from train_gpt_tools.models import hub
 from train_gpt_tools.staging import staged
+
+CONVERSATIONS, DOCUMENTS, IDS = "conversations", "documents", "token ids"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -45,6 +48,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--val-tokens", metavar="N", type=int, help="about N validate (a tenth, at most 1048576); 0 is none")
     add("--val-data", metavar="INPUT", action="append", default=[], help="validate on this, and hold nothing out")
     add("--trust-data", action="store_true", help="train on a file even if --val-data holds a copy of it")
+    add("--refuse-labels", action="store_true", help="as finetune does: stop if a label beside a text would go unused")
+    add("--weights", metavar="A,B", help="write a mixture.json, in which each INPUT has this share; or size")
     add("--shard-tokens", metavar="N", type=int, default=10**8, help="the most in one file (100000000)")
 
     add = parser.add_argument_group("data sets").add_argument
@@ -53,17 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--config", metavar="NAME", help="of the data set, such as sample-100BT")
     add("--split", metavar="NAME", help="of the data set (train)")
 
-    add = parser.add_argument_group("reading").add_argument
-    add("--field", metavar="NAME", action="append", help="the key or column that holds a record's text (text)")
-    add("--fields", metavar="A,B", help="several, which are joined with a blank line between them")
-    add("--prompt-field", metavar="NAME", help="with --answer-field: read two columns as a question and its answer")
-    add("--answer-field", metavar="NAME", help="the column that the model learns to write")
-    add("--refuse-labels", action="store_true", help="as finetune does: stop if a label beside a text would go unused")
-    add("--format", choices=FORMATS, default="auto", help="overrides the guess; uint16 and uint32 are bare ids (auto)")
-    add("--encoding", metavar="NAME", default="utf-8", help="of files without a byte-order mark (utf-8)")
-    add("--paragraphs", action="store_true", help="in plain text, a blank line ends a document")
-    add("--separator", metavar="C", help="the character between a table's columns, or tab (found from the header)")
-    add("--no-quotes", action="store_true", help="in a table, quotation marks are ordinary text")
+    reading_flags.add_to(parser)
 
     add = parser.add_argument_group("conversations").add_argument
     add(
@@ -76,12 +71,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--batch-tokens", metavar="N", type=int, help="with --pack-for: the tokens in a step (as finetune chooses)")
     add("--chat-template", metavar="SOURCE", help="chatml, plain, a Jinja file, or a model to take it from")
     add("--lora", action="store_true", help="for LoRA: end answers with a token that the model already stops on")
-    add("--chat", action="store_true", help='read conversations even from records that also have a "text"')
+    add("--replay", metavar="FILE", type=Path, help="more to train on, as the verb replay writes; none is held out")
+    add("--keep-held-out", action="store_true", help=f"write those that validate to {inputs.HELD_OUT}, for evaluate")
+    add(
+        "--general", action="store_true", help=f"for a chat model: write {inputs.GENERAL}, for train_gpt's --watch-data"
+    )
     return parser
 
 
 def parse_arguments() -> argparse.Namespace:
-    """Afterwards `fields` is a tuple of all the columns that flags have named."""
     arguments = make_parser().parse_intermixed_args()
     if not 0 < arguments.shard_tokens <= MOST_TOKENS:
         raise BadInput(f"--shard-tokens must be from 1 to {MOST_TOKENS}.")
@@ -98,51 +96,15 @@ def parse_arguments() -> argparse.Namespace:
     for size in (arguments.micro_batch, arguments.batch_tokens):
         if size is not None and (size < 1 or not arguments.pack_for):
             raise BadInput("--micro-batch and --batch-tokens go with --pack-for, and must be 1 or more.")
-    try:
-        "a".encode(arguments.encoding)
-    except LookupError:
-        raise BadInput(f"--encoding {arguments.encoding} is unknown. Examples are cp1252 and utf-16-le.") from None
-    if arguments.separator in ("tab", r"\t"):
-        arguments.separator = "\t"
-    if arguments.separator is not None and (len(arguments.separator) != 1 or arguments.separator in '"\r\n'):
-        raise BadInput("--separator takes one character, such as ';', or the word tab.")
-    arguments.fields = named_columns(arguments)
+    if arguments.weights is not None and (arguments.preset or arguments.dataset):
+        raise BadInput("--weights goes with INPUTs. Prepare a data set by itself, and name it in a mixture.json.")
+    reading_flags.settle(arguments)
+    arguments.paragraphs |= PRESETS.get(arguments.preset, Preset()).paragraphs
     return arguments
 
 
-def named_columns(arguments: argparse.Namespace) -> tuple[str, ...]:
-    single, pair = arguments.field or [], (arguments.prompt_field, arguments.answer_field)
-    if pair != (None, None):
-        if not all(pair) or pair[0].strip().casefold() == pair[1].strip().casefold():
-            raise BadInput("--prompt-field and --answer-field go together, and each names a column of its own.")
-        if single or arguments.fields:
-            raise BadInput("--prompt-field and --answer-field make conversations. Leave out --field and --fields.")
-        return pair
-    if single and arguments.fields:
-        raise BadInput("name the text with either --field or --fields, not both.")
-    if len(set(single)) > 1:
-        joined = shell_words(",".join(single))
-        command.say(f"warning: only the last --field, {single[-1]}, is used. To join them, use --fields {joined}.")
-    several = [name.strip() for name in (arguments.fields or "").split(",") if name.strip()]
-    if arguments.chat and (several or single):
-        raise BadInput("--chat finds a conversation's fields itself. Leave out --field and --fields.")
-    return tuple(several or single[-1:])
-
-
-def reading_of(arguments: argparse.Namespace, preset: Preset) -> Reading:
-    return Reading(
-        format=arguments.format,
-        encoding=arguments.encoding,
-        fields=arguments.fields,
-        paragraphs=arguments.paragraphs or preset.paragraphs,
-        separator=arguments.separator,
-        quotes=not arguments.no_quotes,
-        needs_records=bool(arguments.prompt_field),
-    )
-
-
-def open_source(arguments: argparse.Namespace, preset: Preset, files: list[Path]) -> Iterator[Item]:
-    how = reading_of(arguments, preset)
+def open_items(arguments: argparse.Namespace, preset: Preset, files: list[Path]) -> Iterator[Item]:
+    how = reading_of(arguments)
     if arguments.inputs and arguments.dataset:
         raise BadInput("name either an INPUT or a --dataset, not both.")
     if not arguments.inputs and (dataset := arguments.dataset or preset.dataset):
@@ -155,18 +117,6 @@ def open_source(arguments: argparse.Namespace, preset: Preset, files: list[Path]
     if preset.url:
         return remote.download_items(preset.url, how)
     raise BadInput("there is nothing to read. Name an INPUT, a --dataset or a --preset. See --help.")
-
-
-def starts_conversations(first: Item, arguments: argparse.Namespace) -> bool:
-    """The first record decides for all of them."""
-    if arguments.chat or arguments.prompt_field:
-        return True
-    if not isinstance(first, Record) or arguments.fields or not layouts.is_conversation(first):
-        return False
-    if first.get("text") is None:
-        return True
-    command.say('the records have a "text", so all of that is trained on. For their answers alone, add --chat.')
-    return False
 
 
 def write_conversations(job: Job) -> Result:
@@ -186,54 +136,106 @@ def write_documents(job: Job) -> Result:
     return replace(result, notes=result.notes + left_out.notes())
 
 
+def _kind_of(source: Source, arguments: argparse.Namespace) -> tuple[str, Source]:
+    """The first item tells. The source that is returned still has it."""
+    items = iter(source.items)
+    if (first := next(items, None)) is None:
+        raise no_text(source.label)
+    kind = IDS if isinstance(first, Ids) else DOCUMENTS
+    if reading_flags.starts_conversations(first, arguments):
+        kind = CONVERSATIONS
+    return kind, replace(source, items=chain([first], items))
+
+
 def write_files(job: Job, files: list[Path]) -> Result:
     """`files` are all that the job reads, validation included."""
-    arguments, items = job.arguments, iter(job.items)
-    if (first := next(items, None)) is None:
-        raise BadInput(f"there is no text in {source_name(arguments)}.")
-    job = replace(job, items=chain([first], items))
-    if starts_conversations(first, arguments):
+    arguments = job.arguments
+    kinds, sources = zip(*(_kind_of(source, arguments) for source in job.sources), strict=True)
+    for kind, source in zip(kinds, sources, strict=True):
+        if kind != kinds[0]:
+            raise BadInput(
+                f"{sources[0].label} holds {kinds[0]}, and {source.label} holds {kind}. "
+                "The sources of a mixture must be of one kind."
+            )
+    job = replace(job, sources=list(sources))
+    if kinds[0] == CONVERSATIONS:
         return write_conversations(job)
+    if arguments.replay:
+        raise BadInput(f"--replay adds conversations, and {sources[0].label} holds {kinds[0]}. Leave it out.")
     if arguments.pack or arguments.chat_template:
         command.say("warning: --pack and --chat-template go with conversations, and the input is not read as such.")
-    if not isinstance(first, Ids):
+    if kinds[0] == DOCUMENTS:
         return write_documents(job)
     # Without a tokenizer, a pass of its own finds how wide the ids are. A pipe can be read only once.
     if not arguments.tokenizer and not all(path.is_file() for path in files):
         raise BadInput("token ids from a pipe need --tokenizer, which tells how large they can be.")
-    return stream_output.write_ids(job, lambda: file_items(files, reading_of(arguments, job.preset)))
+    return stream_output.write_ids(job, lambda: file_items(files, reading_of(arguments)))
 
 
-def report(folder: Path, result: Result, prefix: str, trusts_data: bool) -> None:
+def amount_in(shards: list[Shard], result: Result) -> str:
+    size = f"{sum(shard.tokens for shard in shards):,} tokens"
+    if result.seq_len:
+        rows = sum(shard.rows for shard in shards)
+        size = f"{rows:,} row{'s' * (rows > 1)} of {'up to ' * result.is_packed}{result.seq_len:,} tokens"
+    return f"{size} in {len(shards)} file{'s' * (len(shards) > 1)}"
+
+
+def report(job: Job, folder: Path, result: Result) -> None:
     for note in result.notes:
         print(note)
-    flags = []
-    for split in ("train", "val"):
-        own = [shard for shard in result.shards if shard.split == split]
-        if not own:
+    names = [source.name for source in job.sources if source.name]
+    flags: list[object] = ["--train-data", folder / inputs.MIXTURE] if names else []
+    for name, split in product([*names, ""], ("train", "val")):
+        if not (own := [shard for shard in result.shards if (shard.source, shard.split) == (name, split)]):
             continue
-        size = f"{result.tokens(split):,} tokens"
-        if result.seq_len:
-            length = f"up to {result.seq_len:,}" if result.is_packed else f"{result.seq_len:,}"
-            size = f"{result.rows(split):,} row{'s' * (result.rows(split) > 1)} of {length} tokens"
-        print(f"{split}: {size} in {len(own)} file{'s' * (len(own) > 1)}")
-        several = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder / (prefix + split))) + "*.bin"
-        flags += [f"--{split}-data", several if len(own) > 1 else str(folder / own[0].name)]
-    print(f"Give train_gpt: {shell_words(*flags)}" + " --trust-data" * trusts_data)
+        print(f"{name} {split}: {amount_in(own, result)}".lstrip())
+        if not name:
+            several = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder / (job.preset.prefix + split))) + "*.bin"
+            flags += [f"--{split}-data", several if len(own) > 1 else folder / own[0].name]
+    if job.arguments.general and (folder / inputs.GENERAL).exists():
+        flags += ["--watch-data", folder / inputs.GENERAL]
+    print(f"Give train_gpt: {shell_words(*flags)}" + " --trust-data" * job.arguments.trust_data)
+
+
+def open_sources(
+    arguments: argparse.Namespace, preset: Preset, val_files: list[Path]
+) -> tuple[list[Source], list[Path]]:
+    """Returns their files too."""
+    is_mixture = arguments.weights is not None
+    groups = [[pattern] for pattern in arguments.inputs] if is_mixture else [arguments.inputs]
+    files = [inputs.files_named(group, but_not=val_files, keeps_copies=arguments.trust_data) for group in groups]
+    if is_mixture:
+        mixture.require_apart(arguments.inputs, files)
+    names = mixture.source_names(arguments.inputs) if is_mixture else [""]
+    sources = [
+        Source(
+            open_items(arguments, preset, its_files), ", ".join(group) or arguments.dataset or arguments.preset, name
+        )
+        for group, its_files, name in zip(groups, files, names, strict=True)
+    ]
+    return sources, list(chain.from_iterable(files))
 
 
 def main() -> None:
     arguments = parse_arguments()
+    is_mixture = arguments.weights is not None
+    weights = mixture.parse_weights(arguments.weights, len(arguments.inputs)) if is_mixture else None
     preset = PRESETS.get(arguments.preset, Preset())
     val_files = inputs.files_named(arguments.val_data)
-    files = inputs.files_named(arguments.inputs, but_not=val_files, keeps_copies=arguments.trust_data)
-    items = open_source(arguments, preset, files)
-    val_items = file_items(val_files, reading_of(arguments, preset)) if val_files else None
-    with staged(arguments.out, replaces=inputs.earlier_result(arguments.out)) as stage:
-        result = write_files(Job(items, val_items, arguments, preset, stage), files + val_files)
+    sources, files = open_sources(arguments, preset, val_files)
+    val_items = file_items(val_files, reading_of(arguments)) if val_files else None
+    replay_items = file_items([arguments.replay], Reading()) if arguments.replay else None
+
+    extras = {inputs.MIXTURE: is_mixture, inputs.HELD_OUT: arguments.keep_held_out, inputs.GENERAL: arguments.general}
+    earlier = inputs.earlier_result(arguments.out, [name for name, is_written in extras.items() if is_written])
+    with staged(arguments.out, replaces=earlier) as stage:
+        job = Job(sources, val_items, replay_items, arguments, preset, stage)
+        result = write_files(job, files + val_files)
+        if is_mixture:
+            mixture.write_file(stage, [source.name for source in sources], weights, result)
         record: dict[str, object] = {"command": sys.argv[1:], "files": sorted(path.name for path in stage.iterdir())}
         if result.seq_len:  # finetune chooses its batch from these.
             record |= {"seq_len": result.seq_len, "train_rows": result.rows("train"), "val_rows": result.rows("val")}
             record |= result.facts
         (stage / inputs.RECORD).write_text(json.dumps(record, indent=2) + "\n")
-    report(arguments.out, result, preset.prefix, arguments.trust_data)
+    report(job, arguments.out, result)

@@ -1,22 +1,18 @@
-"""From conversations to files of rows: how long the rows are, and which conversations validate."""
+"""From conversations to files of rows, and which of the conversations validate."""
 
-from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
 from train_gpt_tools.command import BadInput, say
-from train_gpt_tools.data import batches, packing, rows, split
-from train_gpt_tools.data.job import Job, Result, leaves_none, only, source_name
+from train_gpt_tools.data import general_output, held_out, packing, row_shape, rows, split
+from train_gpt_tools.data.job import Job, Result, leaves_none, only, only_duplicates
 from train_gpt_tools.data.layouts import conversation_of
 from train_gpt_tools.data.records import Record
-from train_gpt_tools.data.shards import (
-    MOST_SEQ_LEN,
-    Tokens,
-    rows_layout,
-)
+from train_gpt_tools.data.shards import MOST_SEQ_LEN, Layout, Shard, Tokens, rows_layout
 from train_gpt_tools.data.sources import Item
 from train_gpt_tools.data.split import MOST_DEFAULT_VAL_TOKENS
 from train_gpt_tools.data.spool import Spool, spooled
@@ -35,67 +31,112 @@ def _require_answers(tally: rows.Tally, name: str, most: int) -> None:
         raise BadInput(f"no record of {name} has an assistant's answer to learn from.{labelled}")
 
 
-def _held_out_conversations(spool: Spool, tally: rows.Tally, job: Job) -> tuple[set[int], list[str]]:
+class Part(NamedTuple):
+    """Some of the conversations, as tokens in a scratch file."""
+
+    spool: Spool
+    tally: rows.Tally
+
+    def read(self, for_the_last_time: bool = False) -> Iterator[rows.Tokenised]:
+        return map(rows.from_array, self.spool.read(for_the_last_time))
+
+
+def _held_out_conversations(part: Part, job: Job) -> tuple[set[int], list[str]]:
     """Their keys, and a note if there are none."""
-    wanted = job.arguments.val_tokens
+    wanted, tally = job.arguments.val_tokens, part.tally
     if job.val_items is not None or wanted == 0:
         return set(), []
     if wanted is None and tally.kept < LEAST_TO_VALIDATE:
         return set(), ["With fewer than ten conversations none is held out, so there is no validation."]
     if wanted is not None and wanted >= tally.tokens:
         raise leaves_none(job, f"{tally.kept:,} conversations, of {tally.tokens:,} tokens in all,")
-    conversations = map(rows.from_array, spool.read())
     if wanted is None and tally.tokens <= 10 * MOST_DEFAULT_VAL_TOKENS:
-        keys = split.held_out_keys(((each.key, 1) for each in conversations), tally.kept // 10, at_least_one=True)
+        keys = split.held_out_keys(((each.key, 1) for each in part.read()), tally.kept // 10, at_least_one=True)
     else:
-        sizes = ((each.key, each.size()) for each in conversations)
+        sizes = ((each.key, each.size()) for each in part.read())
         keys = split.held_out_keys(sizes, wanted or MOST_DEFAULT_VAL_TOKENS, at_least_one=True)
     return keys, [] if keys else [
         "The conversations are all the same, so none is held out, and there is no validation."
     ]
 
 
-class RowShape(NamedTuple):
-    seq_len: int  # The files' T.
-    room: int  # The tokens up to which a packed row is filled.
-    multiple: int = 1  # The number of training rows is a multiple of this.
+@dataclass(frozen=True)
+class Input:
+    """All that the job has read. What one source holds out, no other trains on."""
+
+    sources: list[Part]
+    val: Part  # From --val-data.
+    replay: Part  # It trains with the first source, and none of it is held out.
+    keys: set[int]  # Of those that are held out.
+    notes: list[str]
+
+    def training(self, index: int, for_the_last_time: bool = False) -> Iterator[rows.Tokenised]:
+        parts = [self.sources[index], *([self.replay] if index == 0 else [])]
+        return (each for part in parts for each in part.read(for_the_last_time) if each.key not in self.keys)
+
+    def training_examples(self) -> Iterator[Tokens]:
+        conversations = chain.from_iterable(map(self.training, range(len(self.sources))))
+        return chain.from_iterable(each.examples for each in conversations)
 
 
-def _row_shape(arguments: Namespace, most: int, lengths: Counter[int], longest: int, in_a_row: int | None) -> RowShape:
-    """No row has more than `most` inputs."""
-    if in_a_row:
-        room = min(packing.room_for(in_a_row, lengths), most + 1)
-    elif arguments.pack:
-        room = (arguments.seq_len or min(packing.DEFAULT_SEQ_LEN, most)) + 1
-    else:
-        room = 0
-    inputs = max(room, longest) - 1
-    rounded = -(-inputs // 8) * 8  # Matrix products like multiples of 8.
-    return RowShape(arguments.seq_len or min(rounded, most), room)
+def _tokenise(job: Job, template: Template, most: int, stack: ExitStack) -> Input:
+    """The length of a row and the split depend on the whole input, so the tokens first go to scratch files."""
+    arguments, notes = job.arguments, []
+    keeper = stack.enter_context(held_out.keeper(job.folder)) if arguments.keep_held_out else None
 
+    def read(items: Iterable[Item] | None, label: str, heading: list[str], may_validate: bool) -> Part:
+        tokeniser, convert = rows.Tokeniser(template, most + 1), conversation_of
+        if keeper and may_validate:
+            convert = keeper.conversation_of
+        conversations = map(convert, only(items or (), (Record,), "conversations"))
+        arrays = (each.to_array() for each in tokeniser.tokenise(conversations))
+        part = Part(stack.enter_context(spooled(arrays, job.folder)), tokeniser.tally)
+        if items is not None:
+            _require_answers(part.tally, label, most)
+            notes.extend([*heading, *part.tally.summary(most)])
+        return part
 
-def _shape_for_steps(
-    arguments: Namespace, shape_for: Callable[[int], RowShape], examples: Callable[[], Iterable[Tokens]]
-) -> RowShape:
-    """The rows that suit finetune's steps. `examples` reads the training part anew each time."""
-    device, micro_batch = arguments.pack_for, arguments.micro_batch
-    lengths = Counter(map(len, examples()))
-    count, tokens = lengths.total(), sum(length * times for length, times in lengths.items())
-    unpacked = batches.Conversations(count, tokens, count, max(lengths), is_packed=False)
-    shape = shape_for(arguments.row_conversations or batches.row_conversations(device, unpacked, micro_batch or 1))
-    row_count = sum(1 for _ in packing.packed_rows(examples(), shape.room))
-    packed = batches.Conversations(count, tokens, row_count, shape.seq_len, is_packed=True)
-    return shape._replace(multiple=batches.rows_multiple(device, packed, micro_batch, arguments.batch_tokens))
-
-
-def _note_on_long_ones(room: int, longest: rows.Tally) -> list[str]:
-    """Says which record sets T, if that is far more than the other rows need."""
-    if room <= 1 or longest.longest_kept <= 2 * room:
-        return []
-    return [
-        f"Rows are filled up to {room:,} tokens, and a longer conversation has one to itself. Memory is planned for "
-        f"the longest, which is {longest.longest_record}, with {longest.longest_kept:,}. --seq-len sets a limit."
+    sources = [
+        read(source.items, source.label, [f"In {source.label}:"] * bool(source.name), job.val_items is None)
+        for source in job.sources
     ]
+    val = read(job.val_items, f"--val-data {', '.join(arguments.val_data)}", ["In --val-data:"], True)
+    replay = read(job.replay_items, f"--replay {arguments.replay}", ["In the replay:"], False)
+    keys: set[int] = set()
+    for source, part in zip(job.sources, sources, strict=True):
+        its_keys, its_notes = _held_out_conversations(part, job)
+        keys |= its_keys
+        notes += map(source.note, its_notes)
+    if keeper and (keys or job.val_items is not None):
+        keeper.write(keys or None)
+    return Input(sources, val, replay, keys, notes)
+
+
+def _write_rows(job: Job, data: Input, layout: Layout, shape: row_shape.RowShape) -> tuple[list[Shard], Counter[str]]:
+    """Returns how many conversations and tokens train and validate, too."""
+    writer = job.writer(layout)
+    totals: Counter[str] = Counter()
+
+    def counted(part: str, conversations: Iterable[rows.Tokenised]) -> Iterator[Tokens]:
+        for each in conversations:
+            totals[f"{part}_conversations"] += len(each.examples)
+            totals[f"{part}_tokens"] += each.size()
+            yield from each.examples
+
+    def write(part: str, conversations: Iterable[rows.Tokenised], source: str = "") -> None:
+        examples, multiple = counted(part, conversations), shape.multiple if part == "train" else 1
+        if layout.is_packed:
+            writer.write_rows(part, packing.packed_rows(examples, shape.room, multiple), source)
+        else:
+            writer.write_rows(part, rows.padded_rows(examples, shape.seq_len), source)
+
+    write("val", data.val.read())
+    for index, source in enumerate(job.sources):
+        write("val", (each for each in data.sources[index].read() if each.key in data.keys), source.name)
+        write("train", data.training(index, for_the_last_time=True), source.name)
+        if writer.shards[-1].split != "train":
+            raise only_duplicates(source)
+    return writer.shards, totals
 
 
 def write_conversations(job: Job) -> Result:
@@ -109,63 +150,27 @@ def write_conversations(job: Job) -> Result:
     most = arguments.seq_len or min(context or MOST_SEQ_LEN, MOST_SEQ_LEN)
     if context and most > context:
         say(f"warning: --seq-len {most} is more than the context of {vocabulary.name}, which is {context}.")
-    of_input, of_val = rows.Tokeniser(template, most + 1), rows.Tokeniser(template, most + 1)
 
-    def arrays(tokeniser: rows.Tokeniser, items: Iterable[Item]) -> Iterator[Tokens]:
-        conversations = map(conversation_of, only(items, (Record,), "conversations"))
-        return (each.to_array() for each in tokeniser.tokenise(conversations))
+    with ExitStack() as stack:
+        data = _tokenise(job, template, most, stack)
+        example = rows.marked(next(data.sources[0].read()).examples[0], vocabulary)
+        tallies = [part.tally for part in (*data.sources, data.replay)]
+        longest = max(*tallies, data.val.tally, key=lambda tally: tally.longest_kept)
+        needed = longest.longest_kept
+        if arguments.general and template.is_chat_model:
+            # train_gpt cuts a watched row to the run's length. A packed row has no padding, so more room is free.
+            longest_general = general_output.write_rows(template, job.folder)
+            needed = max(needed, longest_general) if is_packed else needed
+        lengths = sum((tally.lengths for tally in tallies), Counter[int]())
+        shape = row_shape.choose_shape(arguments, most, lengths, needed, data.training_examples)
+        layout = rows_layout(shape.seq_len, vocabulary.fingerprint(), is_packed)
+        shards, totals = _write_rows(job, data, layout, shape)
 
-    totals: Counter[str] = Counter()
-
-    def counted(part: str, conversations: Iterable[rows.Tokenised]) -> Iterator[Tokens]:
-        for each in conversations:
-            totals[f"{part}_conversations"] += len(each.examples)
-            totals[f"{part}_tokens"] += each.size()
-            yield from each.examples
-
-    # The length of a row and the split depend on the whole input, so the tokens first go to scratch files.
-    with (
-        spooled(arrays(of_val, job.val_items or ()), job.folder) as val_spool,
-        spooled(arrays(of_input, job.items), job.folder) as spool,
-    ):
-        _require_answers(of_input.tally, source_name(arguments), most)
-        if job.val_items is not None:
-            _require_answers(of_val.tally, f"--val-data {', '.join(arguments.val_data)}", most)
-        longest = max(of_input.tally, of_val.tally, key=lambda tally: tally.longest_kept)
-        example = rows.marked(rows.from_array(next(spool.read())).examples[0], vocabulary)
-        keys, no_validation = _held_out_conversations(spool, of_input.tally, job)
-
-        def training_part(for_the_last_time: bool = False) -> Iterator[rows.Tokenised]:
-            return (each for each in map(rows.from_array, spool.read(for_the_last_time)) if each.key not in keys)
-
-        def training_examples() -> Iterator[Tokens]:
-            return chain.from_iterable(each.examples for each in training_part())
-
-        shape_for = partial(_row_shape, arguments, most, of_input.tally.lengths, longest.longest_kept)
-        if arguments.pack_for:
-            seq_len, room, multiple = _shape_for_steps(arguments, shape_for, training_examples)
-        else:
-            seq_len, room, multiple = shape_for(arguments.row_conversations)
-
-        held_out = (each for each in map(rows.from_array, spool.read()) if each.key in keys)
-        val = chain(map(rows.from_array, val_spool.read()), held_out)
-        train = training_part(for_the_last_time=True)
-        writer = job.writer(rows_layout(seq_len, vocabulary.fingerprint(), is_packed))
-        for part, conversations in (("val", val), ("train", train)):
-            examples = counted(part, conversations)
-            if is_packed:
-                writer.write_rows(part, packing.packed_rows(examples, room, multiple if part == "train" else 1))
-            else:
-                writer.write_rows(part, rows.padded_rows(examples, seq_len))
-
-    notes = ["The first conversation, with the counted tokens in [[ ]]:", example, "", *template.notes]
-    notes += of_input.tally.summary(most)
-    if job.val_items is not None:
-        notes += ["In --val-data:", *of_val.tally.summary(most)]
-    notes += _note_on_long_ones(room, longest) + no_validation
+    notes = ["The first conversation, with the counted tokens in [[ ]]:", example, "", *template.notes, *data.notes]
+    notes += row_shape.note_on_long_ones(shape.room, longest)
     facts: dict[str, int | str] = {
         **totals,
         "longest_record": longest.longest_record,
         "longest_tokens": longest.longest_kept,
     }
-    return Result(writer.shards, seq_len, notes, facts, is_packed)
+    return Result(shards, shape.seq_len, notes, facts, is_packed)

@@ -97,7 +97,7 @@ class Tokeniser:
     def tokenise(self, conversations: Iterable[Conversation]) -> Iterator[Tokenised]:
         """Leaves out those that have nothing to learn from."""
         for conversation in conversations:
-            if examples := self._examples(conversation):
+            if examples := self.examples_of(conversation):
                 yield Tokenised(conversation.key(), examples)
 
     def _encode(self, example: Example) -> tuple[Tokens, list[slice]]:
@@ -110,7 +110,7 @@ class Tokeniser:
         spans = [slice(max(int(first), 1), int(last)) for first, last in zip(firsts, lasts, strict=True)]
         return np.array(encoding.ids, np.uint32), spans
 
-    def _examples(self, conversation: Conversation) -> list[Tokens]:
+    def examples_of(self, conversation: Conversation) -> list[Tokens]:
         kept: list[Tokens] = []
         longest, last_turn, endless_turns = 0, 0, []
         for example in examples_of(conversation, self._template):

@@ -24,13 +24,13 @@ JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 @dataclass(frozen=True)
 class Reading:
-    format: str  # One of FORMATS.
-    encoding: str
-    fields: tuple[str, ...]  # Empty unless the user named some.
-    paragraphs: bool
-    separator: str | None
-    quotes: bool
-    needs_records: bool  # Plain text is of no use, whatever a file is called.
+    format: str = "auto"  # One of FORMATS.
+    encoding: str = "utf-8"
+    fields: tuple[str, ...] = ()  # Empty unless the user named some.
+    paragraphs: bool = False
+    separator: str | None = None
+    quotes: bool = True
+    needs_records: bool = False  # Plain text is of no use, whatever a file is called.
 
     def wanted_fields(self) -> tuple[str, ...]:
         return self.fields or ("text", *layouts.FIELDS)

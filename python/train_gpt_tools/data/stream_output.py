@@ -5,23 +5,23 @@ validate on their start instead.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 
 from train_gpt_tools.command import BadInput, say
-from train_gpt_tools.data import split, stopping
+from train_gpt_tools.data import general_output, split, stopping
 from train_gpt_tools.data.documents import Piece, document_pieces
 from train_gpt_tools.data.encoder import Encoder, Stretch
-from train_gpt_tools.data.job import Job, Result, leaves_none, only, source_name
+from train_gpt_tools.data.job import Job, Result, Source, leaves_none, no_text, only, only_duplicates
 from train_gpt_tools.data.records import Record
 from train_gpt_tools.data.shards import (
     Layout,
-    Shard,
     TokenQueue,
     Tokens,
     stream_layout,
 )
 from train_gpt_tools.data.sources import Item
 from train_gpt_tools.data.split import MOST_DEFAULT_VAL_TOKENS
-from train_gpt_tools.data.spool import spooled
+from train_gpt_tools.data.spool import Spool, spooled
 from train_gpt_tools.data.token_ids import Ids
 from train_gpt_tools.data.vocabulary import Vocabulary
 from train_gpt_tools.models import hub
@@ -29,17 +29,15 @@ from train_gpt_tools.models import hub
 SHOWN_TOKENS = 40
 
 
-def _no_text(job: Job) -> BadInput:
-    return BadInput(f"there is no text in {source_name(job.arguments)}.")
-
-
-def _write_both(val: Iterable[Tokens], train: Iterable[Tokens], layout: Layout, job: Job) -> list[Shard]:
+def _write_without_split(job: Job, layout: Layout, streams: list[Iterable[Tokens]], val: Iterable[Tokens]) -> Result:
+    """Here and below, there is one stream for each of the job's sources."""
     writer = job.writer(layout)
     if not writer.write("val", TokenQueue(val)) and job.val_items is not None:
-        raise BadInput(f"there is no text in --val-data {', '.join(job.arguments.val_data)}.")
-    if not writer.write("train", TokenQueue(train)):
-        raise _no_text(job)
-    return writer.shards
+        raise no_text(f"--val-data {', '.join(job.arguments.val_data)}")
+    for source, stream in zip(job.sources, streams, strict=True):
+        if not writer.write("train", TokenQueue(stream), source.name):
+            raise no_text(source.label)
+    return Result(writer.shards)
 
 
 def _length_of_start(queue: TokenQueue, job: Job) -> int:
@@ -53,31 +51,49 @@ def _length_of_start(queue: TokenQueue, job: Job) -> int:
     return queue.count_up_to(10 * MOST_DEFAULT_VAL_TOKENS) // 10
 
 
-def _validate_on_start(arrays: Iterable[Tokens], layout: Layout, job: Job) -> Result:
-    queue = TokenQueue(arrays, layout.dtype)
-    if queue.count_up_to(1) == 0:
-        raise _no_text(job)
+def _validate_on_start(job: Job, layout: Layout, streams: list[Iterable[Tokens]]) -> Result:
     writer = job.writer(layout)
-    written = writer.write("val", queue, _length_of_start(queue, job))
-    if not writer.write("train", queue):
-        raise leaves_none(job, f"{written:,} tokens")
+    for source, stream in zip(job.sources, streams, strict=True):
+        queue = TokenQueue(stream, layout.dtype)
+        if queue.count_up_to(1) == 0:
+            raise no_text(source.label)
+        written = writer.write("val", queue, source.name, most=_length_of_start(queue, job))
+        if not writer.write("train", queue, source.name):
+            raise leaves_none(job, f"{written:,} tokens")
     return Result(writer.shards)
 
 
-def _validate_on_sample(stretches: Iterable[Stretch], layout: Layout, job: Job) -> Result:
-    with spooled(split.pieces_of(stretches), job.folder, layout.dtype) as spool:
-        if spool.tokens == 0:
-            raise _no_text(job)
-        wanted = job.arguments.val_tokens or min(spool.tokens // 10, MOST_DEFAULT_VAL_TOKENS)
-        if wanted >= spool.tokens:
-            raise leaves_none(job, f"{spool.tokens:,} tokens")
-        sizes = ((key, len(piece)) for key, piece in split.keyed_pieces(spool.read(), wanted))
-        keys = split.held_out_keys(sizes, wanted, at_least_one=bool(job.arguments.val_tokens))
-        val = (piece for key, piece in split.keyed_pieces(spool.read(), wanted) if key in keys)
-        last_reading = split.keyed_pieces(spool.read(for_the_last_time=True), wanted)
-        train = (piece for key, piece in last_reading if key not in keys)
-        notes = [] if keys else ["There is too little distinct text to hold some out, so there is no validation."]
-        return Result(_write_both(val, train, layout, job), notes=notes)
+def _tokens_to_hold_out(job: Job, source: Source, spool: Spool) -> int:
+    if spool.tokens == 0:
+        raise no_text(source.label)
+    wanted: int = job.arguments.val_tokens or min(spool.tokens // 10, MOST_DEFAULT_VAL_TOKENS)
+    if wanted >= spool.tokens:
+        raise leaves_none(job, f"{spool.tokens:,} tokens")
+    return wanted
+
+
+def _validate_on_sample(job: Job, layout: Layout, streams: list[Iterable[Stretch]]) -> Result:
+    """What one source holds out, no other trains on."""
+    writer, notes = job.writer(layout), []
+    with ExitStack() as stack:
+        spools = [stack.enter_context(spooled(split.pieces_of(one), job.folder, layout.dtype)) for one in streams]
+        amounts = [_tokens_to_hold_out(job, source, spool) for source, spool in zip(job.sources, spools, strict=True)]
+        keys: set[int] = set()
+        for spool, wanted in zip(spools, amounts, strict=True):
+            sizes = ((key, len(piece)) for key, piece in split.keyed_pieces(spool.read(), wanted))
+            keys |= split.held_out_keys(sizes, wanted, at_least_one=bool(job.arguments.val_tokens))
+
+        for source, spool, wanted in zip(job.sources, spools, amounts, strict=True):
+            val = (piece for key, piece in split.keyed_pieces(spool.read(), wanted) if key in keys)
+            if not writer.write("val", TokenQueue(val), source.name):
+                notes.append(
+                    source.note("There is too little distinct text to hold some out, so there is no validation.")
+                )
+            last_reading = split.keyed_pieces(spool.read(for_the_last_time=True), wanted)
+            train = (piece for key, piece in last_reading if key not in keys)
+            if not writer.write("train", TokenQueue(train), source.name):
+                raise only_duplicates(source)
+    return Result(writer.shards, notes=notes)
 
 
 def _noting_start(stretches: Iterable[Stretch], start: list[int]) -> Iterator[Stretch]:
@@ -90,6 +106,10 @@ def _noting_start(stretches: Iterable[Stretch], start: list[int]) -> Iterator[St
         yield stretch
 
 
+def encoded(items: Iterable[Item], encoder: Encoder, fields: tuple[str, ...]) -> Iterator[Stretch]:
+    return encoder.encode(document_pieces(only(items, (Piece, Record), "documents"), fields or ("text",)))
+
+
 def write_documents(job: Job) -> Result:
     arguments = job.arguments
     vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2, arguments.adapter)
@@ -98,22 +118,23 @@ def write_documents(job: Job) -> Result:
     if frame.end:
         stopping.save_stop(vocabulary, frame.end[0], job.folder)
     layout = stream_layout(vocabulary.size, vocabulary.fingerprint())
+    if arguments.general and vocabulary.tokenizer.chat_template:
+        general_output.write_beside_text(arguments, job.folder)
+    encoder = Encoder(vocabulary, frame)
 
-    def encoded(items: Iterable[Item]) -> Iterator[Stretch]:
-        pieces = document_pieces(only(items, (Piece, Record), "documents"), arguments.fields or ("text",))
-        return Encoder(vocabulary, frame).encode(pieces)
-
-    def arrays(stretches: Iterable[Stretch]) -> Iterator[Tokens]:
+    def arrays(stretches: Iterable[Stretch]) -> Iterable[Tokens]:
         return (stretch.tokens for stretch in stretches)
 
     shown: list[int] = []
-    stretches = _noting_start(encoded(job.items), shown)
+    streams: list[Iterable[Stretch]] = [encoded(source.items, encoder, arguments.fields) for source in job.sources]
+    streams[0] = _noting_start(streams[0], shown)
     if job.val_items is not None or arguments.val_tokens == 0:
-        result = Result(_write_both(arrays(encoded(job.val_items or ())), arrays(stretches), layout, job))
+        val = arrays(encoded(job.val_items or (), encoder, arguments.fields))
+        result = _write_without_split(job, layout, list(map(arrays, streams)), val)
     elif arguments.preset:
-        result = _validate_on_start(arrays(stretches), layout, job)
+        result = _validate_on_start(job, layout, list(map(arrays, streams)))
     else:
-        result = _validate_on_sample(stretches, layout, job)
+        result = _validate_on_sample(job, layout, streams)
     example = vocabulary.backend.decode(shown[:SHOWN_TOKENS], skip_special_tokens=False)
     result.notes[:0] = ["The first document:", example + " [...]" * (len(shown) > SHOWN_TOKENS), ""]
     return result
@@ -129,7 +150,7 @@ def write_ids(job: Job, read_again: Callable[[], Iterable[Item]]) -> Result:
     else:
         size, fingerprint = 1 + max(int(block.ids.max()) for block in only(read_again(), (Ids,), "token ids")), 0
 
-    def checked(items: Iterable[Item]) -> Iterator[Tokens]:
+    def checked(items: Iterable[Item]) -> Iterable[Tokens]:
         for block in only(items, (Ids,), "token ids"):
             if (largest := int(block.ids.max())) >= size:
                 raise BadInput(
@@ -139,10 +160,11 @@ def write_ids(job: Job, read_again: Callable[[], Iterable[Item]]) -> Result:
             yield block.ids
 
     layout = stream_layout(size, fingerprint)
+    streams = [checked(source.items) for source in job.sources]
     if job.val_items is None:
-        result = _validate_on_start(checked(job.items), layout, job)
+        result = _validate_on_start(job, layout, streams)
     else:
-        result = Result(_write_both(checked(job.val_items), checked(job.items), layout, job))
+        result = _write_without_split(job, layout, streams, checked(job.val_items))
     if not tokenizer:
         result.notes.append(f"The largest id is {size - 1}. With --tokenizer, an export would carry their tokenizer.")
     return result

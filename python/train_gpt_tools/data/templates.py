@@ -36,6 +36,7 @@ class Template:
     def __init__(self, vocabulary: Vocabulary, choice: str | None, for_lora: bool) -> None:
         self.vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         self._models_own = self._tokenizer.chat_template
+        self.is_chat_model = bool(self._models_own)
         # This one of ours suits the tokenizer, and messages advise it.
         self.fitting = "plain" if vocabulary.backend.token_to_id("<|im_end|>") is None else "chatml"
         if choice is not None:

@@ -27,10 +27,14 @@ class Run:
     shape_settings: set[str] = field(default_factory=set)  # The model's name implies these, unless flags override them.
     steps: dict[int, Event] = field(default_factory=dict)  # By their numbers, from 1.
     val_losses: Curve = field(default_factory=dict)  # By the number of updates before.
+    source_losses: dict[str, Curve] = field(default_factory=dict)  # The same for each source of a mixture.
+    watched_losses: Curve = field(default_factory=dict)
     memory: dict[str, float] = field(default_factory=dict)
     scored_on: str = ""  # Names the tokens of its last validation, if its log tells. llm.c's does not.
     jobs_scored_on: str = ""  # The same for the job that is being read, which may not have validated yet.
     source: tuple[str, str] | None = None  # For a branch, its --resume-from and its --out, as they were typed.
+    id: str | None = None  # Earlier releases logged neither its own nor its source's.
+    source_id: str | None = None
     inherited_steps: int = 0
 
     @property
@@ -71,18 +75,26 @@ def read_event(run: Run, event: Event) -> None:
     if event["event"] == "start" and "stage" in event:
         roles = roles_in(event)
         run.experiment = experiment_of(event["settings"], roles)
+        if weights := dict(event.get("source_weights", {})):  # A mixture's file may have been edited between two runs.
+            run.experiment["weights"] = ":".join(f"{100 * one / sum(weights.values()):.3g}" for one in weights.values())
         run.shape_settings = {name for name, role in roles.items() if role == "shape"}
         run.label = f"stage {event['stage']}, {event['ranks']} rank{'s' * (event['ranks'] > 1)}"
         if event["settings"]["reduce"] == "native":
             run.label += ", native"
         run.jobs_scored_on = scored_on(event)
+        run.id = event.get("run")
         if (source := event["settings"].get("resume_from")) and not run.steps:
             run.source = (str(source), str(event["settings"]["out"]))
+            run.source_id = event.get("branched_from") or run.source_id
     elif event["event"] == "step":
         run.steps[int(event["step"])] = event
     elif event["event"] == "val":
         run.val_losses[int(event["step"])] = number(event["loss"])
         run.scored_on = run.jobs_scored_on
+        for name, loss in dict(event.get("sources", {})).items():
+            run.source_losses.setdefault(printable(name), {})[int(event["step"])] = number(loss)
+    elif event["event"] == "watch":
+        run.watched_losses[int(event["step"])] = number(event["loss"])
     elif event["event"] == "end" and "bytes_per_rank" in event:
         run.memory = {part: float(event["bytes_per_rank"][part]) for part in MEMORY_PARTS}
         run.memory["activations"] += float(event["bytes_per_rank"].get("attention_scratch", 0))
@@ -136,10 +148,18 @@ def read_run(path: Path, branches: tuple[Path, ...] = ()) -> Run:
         source = read_run(folder, seen)
     except (BadInput, OSError):
         return run
+    if run.source_id and source.id and run.source_id != source.id:  # Another run has been started in that folder.
+        return run
     last = run.inherited_steps = min(run.steps) - 1
-    run.steps = {step: event for step, event in source.steps.items() if step <= last} | run.steps
+
+    def inherited(by_step: dict[int, Any]) -> dict[int, Any]:
+        return {step: value for step, value in by_step.items() if step <= last}
+
+    run.steps = inherited(source.steps) | run.steps
     if source.scored_on == run.scored_on:
-        run.val_losses = {step: loss for step, loss in source.val_losses.items() if step <= last} | run.val_losses
+        run.val_losses = inherited(source.val_losses) | run.val_losses
+        for name, curve in run.source_losses.items():
+            run.source_losses[name] = inherited(source.source_losses.get(name, {})) | curve
     return run
 
 

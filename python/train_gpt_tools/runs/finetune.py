@@ -145,6 +145,8 @@ def show_plan(arguments: Arguments, device: str, ranks: int) -> int:
             print(json.dumps(run.plan))
             return 0
         print(announce(run))
+        if arguments.replay:
+            print("This leaves out the replay, which needs the model's weights.")
         if chats := run.data.conversations:
             full = chats.tokens / (chats.rows * (chats.seq_len + 1))
             print(f"The rows are {full:.0%} full, and the time below is for full ones.")
@@ -166,8 +168,8 @@ def start(arguments: Arguments, device: str, ranks: int, out: Path) -> Job:
     weights = with_weights(run.model, out, with_lora)
     folder.Record(
         model=folder.name_of(arguments.model),
-        data=arguments.data,
-        checksum=folder.checksum_of(inputs.files_named([arguments.data])),
+        data=arguments.data_name(),
+        checksum=folder.checksum_of(inputs.files_named(arguments.data)),
         val_checksum=folder.checksum_of(folder.val_files(arguments)),
         prepare_flags=arguments.prepare_flags,
         pack=arguments.pack is not False,
@@ -175,6 +177,7 @@ def start(arguments: Arguments, device: str, ranks: int, out: Path) -> Job:
         batch_tokens=run.batch.tokens(),
         adapter=folder.name_of(arguments.adapter) if arguments.adapter else "",
         tokens=run.data.folder_name,
+        replay=arguments.replay or 0,
     ).write(out)
     name = ["--base-name", run.model.name] if with_lora and run.model.is_on_hub() else []
     return Job(["--model", weights, *name, *run.model.adapter_flags(), *run.flags], with_lora, run.epoch_steps)
@@ -226,7 +229,7 @@ def train(arguments: Arguments, job: Job, ranks: int, out: Path) -> int:
     if status == 0 and is_stopped:
         report.say_how_to_finish(out)
     elif status == 0:
-        report.say_result(out, list(exports.values()), job.epoch_steps)
+        report.say_result(out, list(exports.values()), job.epoch_steps, folder.read_record(out))
     return status
 
 

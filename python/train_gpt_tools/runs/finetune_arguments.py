@@ -4,26 +4,29 @@ import argparse
 import re
 import sys
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
 from train_gpt_tools.command import BadInput
+from train_gpt_tools.data import general
 
 PREPARE_SWITCHES = ("--paragraphs", "--no-quotes", "--chat")
 PREPARE_OPTIONS = (
     *("--field", "--fields", "--prompt-field", "--answer-field", "--format", "--encoding", "--separator"),
-    *("--tokenizer", "--val-tokens", "--chat-template"),
+    *("--tokenizer", "--val-tokens", "--chat-template", "--weights"),
 )
 
-HELP = """usage: {program} MODEL DATA [FLAG...]
+HELP = """usage: {program} MODEL DATA... [FLAG...]
 
 Fine-tunes a pretrained model on text or on conversations, and writes its best epoch as a Hugging Face folder.
 
   MODEL            a name on the Hugging Face hub, a Hugging Face folder, an llm.c model file or a PEFT adapter
-  DATA             a file, a folder or a quoted glob, in any form that prepare reads
+  DATA             a file, a folder or a quoted glob, in any form that prepare reads; of several, each validates
   --epochs N       the passes over the data (3)
   --lora-rank R    freeze the model and train adapters, such as of rank 16; leaves `adapter` beside `model`
   --adapter NAME   go on training this PEFT adapter of MODEL
+  --replay N       add N general conversations, answered by MODEL, so that it forgets less; needs PyTorch
   --val-data FILE  validate on this, which is prepared like DATA, and hold nothing out
   --no-pack        give each conversation a row of its own; --pack is the default
   --out FOLDER     for the run and its model (runs/finetune-DATE-TIME)
@@ -31,9 +34,9 @@ Fine-tunes a pretrained model on text or on conversations, and writes its best e
   --plan           say what the run would take, and fetch no weights
 
 These go to prepare: --field, --fields, --prompt-field, --answer-field, --format, --encoding, --paragraphs,
---separator, --no-quotes, --tokenizer, --val-tokens, --chat and --chat-template. --seq-len and --trust-data go to both
-prepare and train_gpt. Any other flag goes to train_gpt, and overrides the choice made here, as --steps 20 and
---lr 3e-5 do.
+--separator, --no-quotes, --tokenizer, --val-tokens, --chat, --chat-template and --weights. --seq-len and --trust-data
+go to both prepare and train_gpt. Any other flag goes to train_gpt, and overrides the choice made here, as --steps 20
+and --lr 3e-5 do.
 
 RANKS sets the number of ranks (one for each GPU, or 1)."""
 
@@ -52,9 +55,10 @@ class Parser(argparse.ArgumentParser):
 class Arguments:
     model: str
     adapter: str | None
-    data: str
+    data: list[str]
     val_data: list[str]
     epochs: int | None
+    replay: int | None
     pack: bool | None  # None unless --pack or --no-pack is given.
     out: str | None
     resume: bool
@@ -63,6 +67,12 @@ class Arguments:
     prepare_flags: list[str]
     train_flags: list[str]  # They go last, because the last of a repeated flag counts.
     given: argparse.Namespace  # Those of train_flags on which our own choices depend. The others are None.
+
+    def data_name(self) -> str:
+        return " ".join(self.data)
+
+    def is_mixture(self) -> bool:
+        return len(self.data) > 1 or any(flag.startswith("--weights=") for flag in self.prepare_flags)
 
     def val_tokens(self) -> str | None:
         """--val-data, if train_gpt can take it as it is. With --format, a .bin holds bare ids, which prepare reads."""
@@ -97,7 +107,7 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
 def _own_parser() -> Parser:
     parser = Parser()
     add = parser.add_argument
-    for flag in ("--epochs", "--adapter"):
+    for flag in ("--epochs", "--adapter", "--replay"):
         add(flag)
     for flag in ("--resume", "--plan", "--json", *PREPARE_SWITCHES):
         add(flag, action="store_true")
@@ -114,23 +124,27 @@ def parse_arguments(words: list[str]) -> Arguments:
     if "--help" in words or "-h" in words:
         print(HELP.format(program=program))
         sys.exit(0)
-    if len(words) < 2 or any(word.startswith("-") for word in words[:2]):
+    names = list(takewhile(lambda word: not word.startswith("-"), words))
+    if len(names) < 2:
         raise BadInput(f"name a model and a text, or a file of conversations: {program} MODEL DATA [FLAG...]")
-    own, train_flags = _own_parser().parse_known_args(words[2:])
+    own, train_flags = _own_parser().parse_known_args(words[len(names) :])
     if own.json and not own.plan:
         raise BadInput("--json goes with --plan.")
     if own.resume and not own.out:
         raise BadInput("--resume needs the --out of the run that is to continue.")
+    if replay := _count("--replay", own.replay):
+        general.check_replay_count(replay)
 
     values = {"--" + name.replace("_", "-"): value for name, value in vars(own).items()}
     prepare_flags = [flag for flag in PREPARE_SWITCHES if values[flag]]
     prepare_flags += [f"{flag}={value}" for flag in PREPARE_OPTIONS for value in values[flag]]
     return Arguments(
-        model=words[0],
+        model=names[0],
         adapter=own.adapter,
-        data=words[1],
+        data=names[1:],
         val_data=own.val_data,
         epochs=_count("--epochs", own.epochs, advice=" For part of an epoch, use --steps."),
+        replay=replay,
         pack=own.pack,
         out=own.out,
         resume=own.resume,

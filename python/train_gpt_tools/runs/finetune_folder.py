@@ -38,6 +38,7 @@ class Record:
     batch_tokens: int
     adapter: str = ""  # From --adapter.
     tokens: str = ""  # The name of the token files' folder. The previous release has none, and called it "tokens".
+    replay: int = 0
     prunes: bool = False  # That release saved a milestone for each epoch, and pruned those itself.
 
     def write(self, out: Path) -> None:
@@ -135,9 +136,9 @@ def name_of(model: str) -> str:
 
 def _has_other_data(arguments: Arguments, record: Record) -> bool:
     try:
-        checksum = checksum_of(inputs.files_named([arguments.data]))
+        checksum = checksum_of(inputs.files_named(arguments.data))
     except BadInput:
-        return arguments.data != record.data  # The files may be gone, since the run has its own tokens.
+        return arguments.data_name() != record.data  # The files may be gone, since the run has its own tokens.
     return checksum != record.checksum
 
 
@@ -149,10 +150,12 @@ def _difference(arguments: Arguments, record: Record, base_has_moved: bool) -> s
         return f"it did not start with --adapter {arguments.adapter}"
     if not arguments.given.trust_data:
         if _has_other_data(arguments, record):
-            return f"{arguments.data} does not hold the data that it started on, which was {record.data}"
+            return f"{arguments.data_name()} does not hold the data that it started on, which was {record.data}"
         is_recorded = record.tokens or not arguments.val_tokens()  # The previous release left token files out.
         if arguments.val_data and is_recorded and checksum_of(val_files(arguments)) != record.val_checksum:
             return "it started with other --val-data"
+    if arguments.replay not in (None, record.replay):
+        return f"it did not start with --replay {arguments.replay}"
     if arguments.pack not in (None, record.pack):
         return f"it started {'without' if record.pack else 'with'} --no-pack"
     new_flags = [flag for flag in arguments.prepare_flags if flag not in record.prepare_flags]
@@ -163,8 +166,10 @@ def _difference_without_record(arguments: Arguments, out: Path) -> str | None:
     """All that such a run can tell is the command that prepared its tokens."""
     if arguments.epochs:
         return "it has no record of how long an epoch is, so --steps must take the place of --epochs"
+    if arguments.replay:
+        return "it started without --replay"
     prepared_with = hub.settings_in(out / "tokens", inputs.RECORD).get("command")
-    wanted = [arguments.data, *arguments.prepare_flags, *([] if arguments.val_tokens() else arguments.val_data)]
+    wanted = [*arguments.data, *arguments.prepare_flags, *([] if arguments.val_tokens() else arguments.val_data)]
     new_words = [word for word in wanted if prepared_with and word not in prepared_with]
     return f"its data was prepared without {new_words[0]}" if new_words else None
 

@@ -1,6 +1,7 @@
 """The model and the token files with which a new fine-tuning run begins."""
 
 import glob
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,16 +83,27 @@ def is_whole(folder: Path) -> bool:
 
 
 def _bytes_as_they_are(arguments: Arguments) -> Data:
-    if arguments.prepare_flags or arguments.pack:
-        flag = (arguments.prepare_flags or ["--pack"])[0].partition("=")[0]
+    if arguments.prepare_flags or arguments.pack or arguments.replay:
+        flag = (arguments.prepare_flags or ["--pack" if arguments.pack else "--replay"])[0].partition("=")[0]
         raise BadInput(f"{arguments.model} was trained on bytes, and takes the file as it is. Leave out {flag}.")
-    if len(arguments.val_data) > 1:
-        raise BadInput(f"{arguments.model} was trained on bytes, and takes one --val-data, which may be a glob.")
-    return Data(["--train-data", arguments.data, *(["--val-data", *arguments.val_data] if arguments.val_data else [])])
+    for what, names in (("DATA", arguments.data), ("--val-data", arguments.val_data)):
+        if len(names) > 1:
+            raise BadInput(f"{arguments.model} was trained on bytes, and takes one {what}, which may be a glob.")
+    return Data(["--train-data", *arguments.data, *(["--val-data", *arguments.val_data] if arguments.val_data else [])])
 
 
 def _prepare_flags(arguments: Arguments, model: Model, is_lora: bool) -> list[object]:
-    flags = [*model.adapter_flags(), "--refuse-labels", *(["--lora"] if is_lora else [])]
+    flags = [
+        *model.adapter_flags(),
+        "--refuse-labels",
+        "--keep-held-out",
+        "--general",
+        *(["--lora"] if is_lora else []),
+    ]
+    if arguments.is_mixture():
+        flags.append(
+            "--weights=size"
+        )  # An epoch then reads each file once. The user's own weights come later, and win.
     borrows_tokenizer = any(flag.startswith("--tokenizer=") for flag in arguments.prepare_flags)
     if is_lora and borrows_tokenizer and hub.has_tokenizer(model.folder):
         raise BadInput(
@@ -120,6 +132,31 @@ def conversations_in(folder: Path, is_packed: bool) -> batches.Conversations | N
     return batches.Conversations(count, tokens, rows, seq_len, is_packed)
 
 
+def _replay_flags(arguments: Arguments, model: Model, scratch: Path) -> list[object]:
+    """A plan fetches no weights, so it goes without the replay."""
+    if not arguments.replay or arguments.plan:
+        return []
+    inputs.files_named([*arguments.data, *([] if arguments.val_tokens() else arguments.val_data)])  # Before the wait.
+    print(f"The model now answers general prompts, for a replay of {arguments.replay}.", flush=True)
+    file = scratch / inputs.REPLAY
+    run_verb("replay", [*model.adapter_flags(), f"--out={file}", "--", model.name, arguments.replay])
+    return [f"--replay={file}"]
+
+
+def _data_flags(arguments: Arguments, folder: Path) -> list[object]:
+    pattern = glob.escape(str(folder)).replace("\\", "\\\\")
+    is_mixture = arguments.is_mixture()
+    flags: list[object] = ["--train-data", folder / inputs.MIXTURE if is_mixture else f"{pattern}/train*.bin"]
+    # A mixture's file names what each source holds out.
+    if any(folder.glob("val*.bin")) and (arguments.val_data or not is_mixture):
+        flags += ["--val-data", f"{pattern}/val*.bin"]
+    elif val := arguments.val_tokens():
+        flags += ["--val-data", val]
+    if (folder / inputs.GENERAL).exists():
+        flags += ["--watch-data", folder / inputs.GENERAL]
+    return flags
+
+
 def make_data(arguments: Arguments, model: Model, device: str, is_lora: bool, out: Path) -> Data:
     if model.config.get("train_gpt_byte_level"):
         return _bytes_as_they_are(arguments)
@@ -127,12 +164,10 @@ def make_data(arguments: Arguments, model: Model, device: str, is_lora: bool, ou
     if is_packed:
         sizes = {"--micro-batch": arguments.given.micro_batch, "--batch-tokens": arguments.given.batch_tokens}
         flags += ["--pack-for", device, *(f"{flag}={size}" for flag, size in sizes.items() if size)]
-    with own_folder(out, "tokens") as folder:
-        report = run_verb("prepare", [arguments.data, f"--out={folder}", *flags])
+    with own_folder(out, "tokens") as folder, tempfile.TemporaryDirectory() as scratch:
+        flags += _replay_flags(arguments, model, Path(scratch))
+        report = run_verb("prepare", [*arguments.data, f"--out={folder}", *flags])
+        hub.copy_files(Path(scratch), folder, [inputs.REPLAY])  # For the user to read.
     report = "\n".join(report.splitlines()[:-1])  # Its last line tells the user how to start train_gpt.
-
-    pattern = glob.escape(str(folder)).replace("\\", "\\\\")
-    val = f"{pattern}/val*.bin" if any(folder.glob("val*.bin")) else arguments.val_tokens()
-    data_flags: list[object] = ["--train-data", f"{pattern}/train*.bin", *(["--val-data", val] if val else [])]
     longest = hub.settings_in(folder, inputs.RECORD).get("longest_record", "")
-    return Data(data_flags, report, conversations_in(folder, is_packed), longest, folder.name)
+    return Data(_data_flags(arguments, folder), report, conversations_in(folder, is_packed), longest, folder.name)

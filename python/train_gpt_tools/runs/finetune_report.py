@@ -6,11 +6,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from train_gpt_tools.command import shell_words
+from train_gpt_tools.command import shell_words, spelled
+from train_gpt_tools.data import general, inputs
 from train_gpt_tools.models import hub
+from train_gpt_tools.runs.finetune_folder import Record
 from train_gpt_tools.runs.metrics import Event, events_of
 
 TIMED_STEPS = 3
+# A larger rise of the loss on general conversations is called drift. docs/evaluation.md has the measurements.
+MOST_DRIFT = 0.5
+USUAL_REPLAY = 20
 
 
 def counted(count: int, noun: str) -> str:
@@ -64,22 +69,12 @@ def losses_like(job: Event, events: list[Event]) -> dict[int, float]:
     return losses
 
 
-def say_result(out: Path, exports: list[str], epoch_steps: int | None) -> None:
-    """For a job that has ended well. The first export is the model's."""
-
+def _say_best(exports: list[str], best: int, losses: dict[int, float], epoch_steps: int | None) -> None:
     def name_of(step: int) -> str:
         return f"epoch {step // epoch_steps}" if epoch_steps and step % epoch_steps == 0 else f"step {step}"
 
-    job, last = events_of(out, "start")[-1], events_of(out, "end")[-1]["step"]
-    settings, losses = job["settings"], losses_like(job, events_of(out))
-    # The export says which step it holds, and whether a signal kept the run from validating its last one.
-    record = hub.settings_in(Path(exports[0]), "config.json").get("train_gpt_export", {})
-    if last < settings["steps"] or not record.get("standing", {}).get("finished"):
-        return say_how_to_finish(out)
-    best = record["standing"]["step"]
     if best == 0 or best not in losses:
         return print("There was no validation after training, so nothing shows whether the model has become better.")
-
     start = f"The validation loss was {losses[0]:.4f} at the start. " if 0 in losses else ""
     holders = " and ".join(exports) + (" hold" if len(exports) > 1 else " holds")
     print(f"\n{start}{holders} {name_of(best)}, where it was {losses[best]:.4f}.")
@@ -91,3 +86,55 @@ def say_result(out: Path, exports: list[str], epoch_steps: int | None) -> None:
             "No epoch beat the model that the run started from: on the validation data, fine-tuning has not "
             "helped. Keep that model, or try a lower --lr or more data."
         )
+
+
+def on_forgetting(before: float, after: float, replay: int, is_chat_data: bool) -> str:
+    """From the loss on the built-in general conversations. It is 0 if the rows ended before their answers began."""
+    if before == 0:
+        return "The run's rows are too short for the general conversations, so forgetting was not measured."
+    change = f"On general conversations the loss went from {before:.2f} to {after:.2f}"
+    if after - before <= MOST_DRIFT:
+        return f"{change}, which is no sign of forgetting."
+    more = min(2 * replay or USUAL_REPLAY, len(general.replay_prompts()))
+    cure = f"with --replay {more}, which adds its own answers to general prompts"
+    if not is_chat_data or more <= replay:
+        cure = "with a lower --lr or fewer --epochs"
+    return (
+        f"{change}: the model has drifted. It may now answer ordinary questions in the manner of this data. "
+        f"If it should still chat, start a new run {cure}."
+    )
+
+
+def _say_how_to_evaluate(out: Path, model: str, record: Record, seq_len: int) -> None:
+    tokens = out / (record.tokens or "tokens")
+    if (tokens / inputs.HELD_OUT).exists():
+        words: list[object] = [tokens / inputs.HELD_OUT, "--out", out / "answers.jsonl"]
+        if "--seq-len" in hub.settings_in(tokens, inputs.RECORD).get("command", []):  # It may have cut some.
+            words += ["--seq-len", seq_len]
+    elif (val := sorted(tokens.glob("val*.bin"))) and "seq_len" not in hub.settings_in(tokens, inputs.RECORD):
+        words = [*val, "--seq-len", seq_len]
+    else:
+        return
+    words += ["--against", record.model, *(["--against-adapter", record.adapter] if record.adapter else [])]
+    print(
+        f"To compare it with the starting model, on what was held out:\n  {spelled('evaluate')} {shell_words(model, *words)}"
+    )
+
+
+def say_result(out: Path, exports: list[str], epoch_steps: int | None, record: Record | None) -> None:
+    """For a job that has ended well. The first export is the model's."""
+    job, last = events_of(out, "start")[-1], events_of(out, "end")[-1]["step"]
+    # The export says which step it holds, and whether a signal kept the run from validating its last one.
+    standing = hub.settings_in(Path(exports[0]), "config.json").get("train_gpt_export", {}).get("standing", {})
+    if last < job["settings"]["steps"] or not standing.get("finished"):
+        return say_how_to_finish(out)
+    best = standing["step"]
+    _say_best(exports, best, losses_like(job, events_of(out)), epoch_steps)
+    if not record:
+        return
+    watched = {event["step"]: event["loss"] for event in events_of(out, "watch")}
+    if best > 0 and watched.keys() >= {0, best} and Path(job["settings"]["watch_data"]).name == inputs.GENERAL:
+        before, after = (math.inf if watched[step] is None else watched[step] for step in (0, best))
+        is_chat_data = "seq_len" in hub.settings_in(out / record.tokens, inputs.RECORD)
+        print(on_forgetting(before, after, record.replay, is_chat_data))
+    _say_how_to_evaluate(out, exports[0], record, job["settings"]["seq_len"])

@@ -73,4 +73,5 @@ def main() -> None:
             print("", *ranking.table(places), "", sep="\n")
         print(f"Wrote {printable(options.out)}.", flush=True)
     if ranking.is_mixed(places):
-        say(f"warning: {ranking.WARNING}")
+        has_mixtures = sum(bool(run.source_losses) for run in runs) > 1
+        say(f"warning: {ranking.WARNING}" + f" {ranking.MIXTURES}" * has_mixtures)

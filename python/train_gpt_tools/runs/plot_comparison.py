@@ -6,6 +6,7 @@ from train_gpt_tools.runs import plot_parts as parts
 from train_gpt_tools.runs.curves import Curve, Run, describe, differences
 from train_gpt_tools.runs.metrics import first_parting
 
+LABELLED = "labelled"
 COLORS = ("#c3c9d1", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#1b1f24", "#d55e00", "#56b4e9")
 
 
@@ -24,7 +25,7 @@ def draw_curve(axes: Any, curve: Curve, index: int, count: int, label: str) -> N
         }
     values = [curve[step] for step in steps]
     color = color_of(index)
-    (line,) = axes.plot(steps, values, color=color, label=label, **style)
+    (line,) = axes.plot(steps, values, color=color, label=label, gid=LABELLED if label else None, **style)
     if index > 0:
         axes.plot(steps, values, color=color, **style | {"linewidth": 0, "zorder": line.get_zorder() + 1})
 
@@ -33,11 +34,17 @@ def color_of(index: int) -> str:
     return COLORS[0] if index == 0 else COLORS[1 + (index - 1) % (len(COLORS) - 1)]
 
 
+def draw_legend(axes: Any, place: str) -> None:
+    """Left to itself, matplotlib would pass over a label that begins with an underscore."""
+    lines = [line for line in axes.get_lines() if line.get_gid() == LABELLED]
+    axes.legend(lines, [line.get_label() for line in lines], loc=place)
+
+
 def draw_losses(axes: Any, runs: list[Run]) -> None:
     for index, run in enumerate(runs):
         draw_curve(axes, run.losses, index, len(runs), run.short_label)
     axes.set(title="Loss", xlabel="step")
-    axes.legend(loc="upper right")
+    draw_legend(axes, "upper right")
 
 
 def draw_differences(axes: Any, runs: list[Run]) -> None:
@@ -52,7 +59,7 @@ def draw_differences(axes: Any, runs: list[Run]) -> None:
     axes.set(title=f"Loss minus that of {runs[0].short_label}", xlabel="step")
     axes.set_ylim(low, high + (high - low) * min(1.0, 0.11 * len(runs)))  # Room for the legend.
     axes.yaxis.set_major_formatter("{x:.2g}")
-    axes.legend(loc="upper left")
+    draw_legend(axes, "upper left")
 
 
 def draw_small_panel(axes: Any, title: str, curves: list[Curve]) -> None:

@@ -11,7 +11,8 @@ from train_gpt_tools.runs import plot_parts as parts
 from train_gpt_tools.runs.curves import Curve, Run
 from train_gpt_tools.runs.ranking import Place, is_mixed, ranked
 
-TRAINING = "Training loss"
+TRAINING, WATCHED = "Training loss", "Watched data"
+PANELS_IN_A_ROW = 4
 DASHES = ("-", "--", ":", "-.")
 
 
@@ -68,6 +69,15 @@ def one_for_each_size(runs: list[Run]) -> list[Run]:
     ]
 
 
+def source_rows(runs: list[Run]) -> list[dict[str, list[Curve]]]:
+    """A panel for each source of a mixture, and one for --watch-data. By title, it has each run's curve."""
+    names = dict.fromkeys(name for run in runs for name in run.source_losses)
+    panels = [(f"Validation: {name}", [run.source_losses.get(name, {}) for run in runs]) for name in names]
+    if any(run.watched_losses for run in runs):
+        panels.append((WATCHED, [run.watched_losses for run in runs]))
+    return [dict(panels[first : first + PANELS_IN_A_ROW]) for first in range(0, len(panels), PANELS_IN_A_ROW)]
+
+
 def picture(runs: list[Run]) -> Any:
     losses = {parts.VALIDATION: [run.val_losses for run in runs], TRAINING: [run.losses for run in runs]}
     panels = parts.small_panels(runs, losses)
@@ -75,15 +85,25 @@ def picture(runs: list[Run]) -> Any:
     curves = panels.pop(title)
     sized = one_for_each_size(runs)
     large = max(4.4, 0.9 + 0.2 * len(runs))  # The legend has a line for each run.
-    figure, rows = parts.rows_of_figure([large] + [2.6] * bool(panels) + parts.memory_height(sized))
+    sources = source_rows(runs)
+    figure, rows = parts.rows_of_figure([large] + [2.6] * (len(sources) + bool(panels)) + parts.memory_height(sized))
 
     axes = rows[0].subplots()
     draw_curves(axes, curves, runs, linewidth=1.5, marker="." if title == parts.VALIDATION else "")
     axes.set(title=title, xlabel="step")
     look_past_the_start(axes, curves)
     draw_legend(axes, ranked(runs))
+
+    def draw_source(axes: Any, title: str, curves: list[Curve]) -> None:
+        draw_curves(axes, curves, runs, linewidth=1.2, marker=".")
+        if title != WATCHED:  # There the start is what the rest is compared with.
+            look_past_the_start(axes, curves)
+
+    for row, its_panels in zip(rows[1:], sources, strict=False):
+        parts.draw_small_panels(row, its_panels, draw_source)
     if panels:
-        parts.draw_small_panels(rows[1], panels, lambda axes, _, curves: draw_curves(axes, curves, runs, linewidth=0.8))
+        row = rows[1 + len(sources)]
+        parts.draw_small_panels(row, panels, lambda axes, _, curves: draw_curves(axes, curves, runs, linewidth=0.8))
     if sized:
         parts.draw_memory(rows[-1].subplots(), sized)
     return figure

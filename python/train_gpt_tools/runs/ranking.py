@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from train_gpt_tools.runs.curves import Run
 
 WARNING = "the runs did not all validate on the same data. Compare only those with the same number under `data`."
+MIXTURES = "Each weights its sources in its own way, unless they all name one mixture as --val-data."
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,16 @@ class Place:
     loss: float | None
     data: int | None  # From 1. It is equal for runs that scored the same tokens, and None if that is unknown.
 
+    def source_losses(self) -> dict[str, float]:
+        return {name: curve[self.step] for name, curve in self.run.source_losses.items() if self.step in curve}
+
     def as_json(self) -> dict[str, object]:
-        loss = self.loss if self.loss is not None and math.isfinite(self.loss) else None
-        return {"run": self.run.name, "label": self.run.label, "val_loss": loss, "step": self.step, "data": self.data}
+        def finite(loss: float | None) -> float | None:
+            return loss if loss is not None and math.isfinite(loss) else None
+
+        sources = {name: finite(loss) for name, loss in self.source_losses().items()}
+        fields = {"val_loss": finite(self.loss), "step": self.step, "data": self.data}
+        return {"run": self.run.name, "label": self.run.label, **fields, **({"sources": sources} if sources else {})}
 
 
 def ranked(runs: list[Run]) -> list[Place]:
@@ -43,11 +51,16 @@ def is_mixed(places: list[Place]) -> bool:
 
 
 def table(places: list[Place]) -> list[str]:
-    def row(loss: str, step: object, data: object, label: str) -> str:
-        return f"{loss:>15}  {step!s:>7}  " + (f"{data!s:>4}  " if is_mixed(places) else "") + label
+    """The sources of mixtures have a column each."""
+    sources = list(dict.fromkeys(name for place in places for name in place.source_losses()))
 
-    lines = [row("validation loss", "step", "data", "run")]
+    def row(loss: str, source_cells: list[str], step: object, data: object, label: str) -> str:
+        each = "".join(f"{cell:>{max(7, len(name))}}  " for cell, name in zip(source_cells, sources, strict=True))
+        return f"{loss:>15}  {each}{step!s:>7}  " + (f"{data!s:>4}  " if is_mixed(places) else "") + label
+
+    lines = [row("validation loss", sources, "step", "data", "run")]
     for place in places:
-        loss = "none" if place.loss is None else f"{place.loss:.4f}"
-        lines.append(row(loss, "" if place.step is None else place.step, place.data or "", place.run.label))
+        loss, its = "none" if place.loss is None else f"{place.loss:.4f}", place.source_losses()
+        cells = [f"{its[name]:.4f}" if name in its else "" for name in sources]
+        lines.append(row(loss, cells, "" if place.step is None else place.step, place.data or "", place.run.label))
     return lines

@@ -32,6 +32,7 @@ SCALARS = {
         "tokens_per_second": "train/tokens_per_second",
     },
     "val": {"loss": "val/loss"},
+    "watch": {"loss": "val/watched_loss"},
 }
 SUFFIX = ".train_gpt"  # Marks our event files. No others are ever touched.
 SECONDS_BETWEEN_LOOKS = 1.0
@@ -43,10 +44,10 @@ def verbatim(text: str) -> str:
 
 
 def summaries_of(event: Event) -> Iterator[Any]:
-    for field, tag in SCALARS.get(event["event"], {}).items():
-        if field in event:
-            value = math.nan if event[field] is None else event[field]
-            yield summary_pb2.Summary(value=[{"tag": tag, "simple_value": value}])
+    scalars = {tag: event[field] for field, tag in SCALARS.get(event["event"], {}).items() if field in event}
+    scalars |= {f"val/sources/{printable(name)}": loss for name, loss in event.get("sources", {}).items()}
+    for tag, value in scalars.items():
+        yield summary_pb2.Summary(value=[{"tag": tag, "simple_value": math.nan if value is None else value}])
     if event["event"] == "sample":
         yield text_pb("sample", verbatim(event["text"]))
     elif event["event"] == "start":

@@ -50,6 +50,7 @@ class Checkpoint:
     settings: dict[str, Any]
     data_fingerprint: str
     data_samples: str  # Of a large corpus. Older releases took none.
+    sources: list[dict[str, Any]]  # Of a mixture.
     computed_on: str | None  # The hardware, libraries and reduction. Older releases did not record them.
 
 
@@ -76,7 +77,9 @@ def read_checkpoint(folder: Path, step: int) -> Checkpoint:
         settings, fingerprint = dict(manifest["settings"]), manifest["data_fingerprint"]
         settings |= {name: os.fsdecode(bytes(exact)) for name, exact in settings.get("exact_bytes", {}).items()}
         samples = manifest.get("data_samples", "")
-        return Checkpoint(folder, step, settings, fingerprint, samples, manifest.get("computed_on"))
+        return Checkpoint(
+            folder, step, settings, fingerprint, samples, manifest.get("sources", []), manifest.get("computed_on")
+        )
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Verdict(DIFFER, f"{path} is missing or damaged.") from error
 
@@ -172,15 +175,29 @@ def require_same_arithmetic(older: Checkpoint, newer: Checkpoint, start: Event) 
             raise Verdict(CANNOT_TELL, f'the hashes differ, but {which} is from "{there}", and this is "{here}".')
 
 
-def verify(ranks: int, run: Path, extra_flags: list[str]) -> Verdict:
+def moved_data_flags(older: Checkpoint, newer: Checkpoint, scratch: Path) -> list[str]:
+    """If the files moved between the two, the newer one knows where to."""
+    if not have_same_data(older, newer):
+        return []
+    names = [name for name in ("train_data", "val_data", "watch_data") if newer.settings.get(name)]
+    moved = {name: newer.settings[name] for name in names if newer.settings[name] != older.settings.get(name)}
+    has_other_globs = [source["train"] for source in older.sources] != [source["train"] for source in newer.sources]
+    if newer.sources and ("train_data" in moved or has_other_globs):
+        # The mixture's file may have been edited since, so the checkpoint's own is written out.
+        (scratch / "data").symlink_to(Path(newer.settings["train_data"]).parent)
+        sources = [
+            {"name": source["name"], "weight": source["weight"], "train": str(Path("data", source["train"]))}
+            for source in newer.sources
+        ]
+        (scratch / "mixture.json").write_text(json.dumps({"sources": sources}))
+        moved["train_data"] = scratch / "mixture.json"
+    return [f"--{name.replace('_', '-')}={path}" for name, path in moved.items()]
+
+
+def verify(ranks: int, run: Path, extra_flags: list[str], scratch: Path) -> Verdict:
     older, newer = two_newest(run)
     history = events_of(run)
-    flags = launch_flags(history, newer.step)
-    if have_same_data(older, newer):  # If the files moved, the newer one knows where to.
-        for name in ("train_data", "val_data"):
-            if newer.settings.get(name) and newer.settings[name] != older.settings.get(name):
-                flags += [f"--{name.replace('_', '-')}", newer.settings[name]]
-    flags += extra_flags
+    flags = [*launch_flags(history, newer.step), *moved_data_flags(older, newer, scratch), *extra_flags]
 
     print(f"Replaying steps {older.step + 1} to {newer.step} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)
     try:
@@ -229,7 +246,8 @@ def main() -> int:
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
-        verdict = verify(ranks, run, flags)
+        with tempfile.TemporaryDirectory(prefix="verify-") as scratch:
+            verdict = verify(ranks, run, flags, Path(scratch))
     except Verdict as early:
         verdict = early
     except BadInput as error:

@@ -1,0 +1,76 @@
+"""Loads a model, or an adapter over its base, in transformers. This is for the verbs that run a model themselves."""
+
+import os
+import textwrap
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from train_gpt_tools import command
+from train_gpt_tools.command import BadInput, gist, shell_words
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+import transformers
+
+from train_gpt_tools.models import adapters, hub
+
+
+def _with_adapter(model: Any, tokenizer: Any, adapter: Path, named: adapters.Named) -> Any:
+    """PEFT alone would keep the base's generation settings, and only warn about tensors that it has no place for."""
+    import peft
+
+    if (named.folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(named.folder)
+    # Other trainers save no generation settings with an adapter. Their tokenizer alone says how its answers end.
+    stops = hub.token_ids(model.generation_config.eos_token_id) + hub.token_ids(tokenizer.eos_token_id)
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None
+    if len(tokenizer) > model.config.vocab_size:  # An adapter that adds tokens brings their embeddings.
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    try:
+        config = peft.PeftConfig.from_peft_type(**hub.settings_in(adapter, hub.ADAPTER_CONFIG))
+        return peft.PeftModel.from_pretrained(model, adapter, config=config, strict_adapter_check="error")
+    except Exception as error:  # It passes on the errors of the libraries under it.
+        reason = textwrap.shorten(str(error), 300).rstrip(".")
+        raise BadInput(f"{adapter} is damaged, or is no adapter of {named.base}: {reason}.") from None
+
+
+def require_model(named: adapters.Named) -> None:
+    """What can be known before any weights are fetched."""
+    name = named.base
+    if not (named.folder / "config.json").is_file():
+        for config in (Path(name, "model", "config.json"), Path(name, "adapter", hub.ADAPTER_CONFIG)):
+            if config.is_file():
+                raise BadInput(f"{name} is a run. Name its export: {shell_words(config.parent)}")
+        raise BadInput(f"{name} has no config.json. Name a folder that train_gpt's --export wrote, or another model.")
+    needed = ("torch", "peft") if named.adapter else ("torch",)
+    if missing := [library for library in needed if not find_spec(library)]:
+        raise BadInput(f"running a model needs {' and '.join(missing)}. Run: {command.pip_install(*missing)}")
+
+
+def load_model(named: adapters.Named, tokenizer: Any) -> Any:
+    import torch
+
+    logging: Any = transformers.logging
+    logging.disable_progress_bar()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = "auto" if device == "cuda" else torch.float32  # Most CPUs are slow in 16 bits.
+    try:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(named.base, dtype=dtype, trust_remote_code=False)
+    except Exception as error:  # It passes on the errors of the libraries under it.
+        raise BadInput(f"{named.base} could not be loaded: {gist(error)}.") from None
+    if named.adapter:
+        model = _with_adapter(model, tokenizer, named.adapter, named)
+    return model.to(device)
+
+
+def load(named: adapters.Named) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    if (named.folder / "config.json").is_file() and not hub.has_tokenizer(named.folder):
+        convert = command.spelled("convert")
+        raise BadInput(f"{named.base} has no tokenizer. {convert} --tokenizer NAME makes a copy that has one.")
+    require_model(named)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(named.folder, trust_remote_code=False)
+    except Exception as error:  # It passes on the errors of the libraries under it.
+        raise BadInput(f"{named.base} could not be loaded: {gist(error)}.") from None
+    return load_model(named, tokenizer), tokenizer
