@@ -77,13 +77,16 @@ static void refuse_records(const Corpus& corpus) {
 }
 
 static void require_one_sequence(const Run& run) {
-  const auto require = [&](const std::string& what, i64 extent) {
+  const auto require = [&](const std::string& what, i64 extent, const char* remedy) {
     if (run.training_order().windows_in(extent) > 0) return;
     throw Error(what, " has ", extent, " tokens to train on, and one sequence takes --seq-len ",
-                run.settings.data.seq_len, " + 1. Use more data, or a shorter --seq-len.");
+                run.settings.data.seq_len, " + 1. ", remedy, ", or a shorter --seq-len.");
   };
-  for (const DataSource& source : run.data.sources) require(cat("the source \"", source.name, "\""), source.extent);
-  require("--train-data " + run.data.train.name(), run.data.train.extent());
+  for (const DataSource& source : run.data.sources) {
+    require(cat("the source \"", source.name, "\""), source.extent,
+            "Make one source of several files, by naming their folder or their glob in quotes. Or use more data");
+  }
+  require("--train-data " + run.data.train.name(), run.data.train.extent(), "Use more data");
 }
 
 void check_tokens(const Run& run) {

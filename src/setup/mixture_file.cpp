@@ -73,7 +73,10 @@ DataSources read_mixture(const std::string& pattern) {
   }
   // Other JSON files hold records, and have a refusal of their own.
   const std::string text = clean_text(file, read_file(file, most_mixture_bytes));
-  if (in_lower_case(text).find("\"sources\"") == std::string::npos) return {};
+  const std::string lower = in_lower_case(text);
+  const auto has = [&](const char* key) { return lower.find(cat('"', key, '"')) != std::string::npos; };
+  const bool is_object = lower.find('{') < lower.find('[');
+  if (!(is_object && has("sources")) && !(has("weight") && has("train") && has("name"))) return {};
 
   DataSources sources;
   std::set<std::string> names;

@@ -98,11 +98,15 @@ i64 sequence_shift(const Description& saved, const DataConfig& now, i64 step) {
   return ceil_div(tokens_read, now.seq_len) - step * (now.batch_tokens / now.seq_len);
 }
 
-DataSources with_saved_places(DataSources sources, const Weights& resumed, const DataConfig& now) {
+DataSources with_saved_places(DataSources sources, const Weights& resumed, const DataConfig& now, Messages& messages) {
   const DataSources& saved = resumed.checkpoint->manifest.sources;
   for (DataSource& source : sources) {
     const auto same = std::ranges::find(saved, source.name, &DataSource::name);
-    source.place = same == saved.end() ? 0 : ceil_div(same->place * resumed.settings.data.seq_len, now.seq_len);
+    if (same == saved.end()) {
+      messages.push_back(cat("The checkpoint has no source named \"", source.name, "\", so that begins at its start."));
+    } else {
+      source.place = ceil_div(same->place * resumed.settings.data.seq_len, now.seq_len);
+    }
   }
   return sources;
 }

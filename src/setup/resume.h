@@ -30,4 +30,4 @@ void announce_changes(const Settings& saved, const Settings& settings, i64 step,
 // With another batch size or length, a resumed run still goes on from where it was in the data.
 i64 sequence_shift(const Description& saved, const DataConfig& now, i64 step);
 // So does each of a mixture's sources, which is known by its name. One that is new begins at its start.
-DataSources with_saved_places(DataSources sources, const Weights& resumed, const DataConfig& now);
+DataSources with_saved_places(DataSources sources, const Weights& resumed, const DataConfig& now, Messages& messages);

@@ -11,6 +11,7 @@
 #include "src/setup/defaults.h"
 #include "src/setup/lora_base.h"
 #include "src/setup/lora_flags.h"
+#include "src/setup/mixture_file.h"
 #include "src/setup/tokenizer.h"
 
 namespace {
@@ -65,6 +66,15 @@ void plan_validation(Run& run, bool is_leader) {
   for (ScoredSet& set : run.data.val) {
     if (is_unseen || set.is_watched()) set.batches = count_batches(set, run, run.messages);
   }
+  const std::string& val = settings.data.val;
+  note_unscored_sources(val.empty() ? run.data.sources : read_mixture(val), run.data.val, run.messages);
+}
+
+// Ranks that scored other data would disagree on a loss, or on how many passes there are.
+std::string fingerprint_of_data(const Run& run) {
+  std::string all = run.data.fingerprint.main + run.data.fingerprint.samples + run.scored_on;
+  for (const ScoredSet& set : run.data.val) all += set.is_watched() ? set.corpus.fingerprint() : "";
+  return all;
 }
 
 }  // namespace
@@ -110,6 +120,11 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
   world.agree([&] {
     if (!past.resumed)
       found.holds_out = past.record.holds_out.value_or(settings.data.val.empty() && settings.output.val_every > 0);
+    // Training does not need what is only watched, so a resume goes on without it.
+    if (std::string& watched = settings.data.watched;
+        !past.asked.contains("watch-data") && !watched.empty() && files_matching(watched).empty()) {
+      messages.push_back(cat("--watch-data ", std::exchange(watched, ""), " is gone, and is no longer scored."));
+    }
     const Data& data = run.data = open_data(settings, found.holds_out, past, messages);
     if (data.is_open) found.tokenizer = choose_tokenizer(run.model, data, settings, messages);
     if (data.train.row_length() > 0) found.chat_folder = fs::canonical(fs::absolute(data.train.folder() / "."));
@@ -126,7 +141,7 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     found.unused_warmup = warmup - settings.optimizer.warmup;
     if (!past.resumed) return;
     found.sequence_shift = sequence_shift(run.model, settings.data, past.step());
-    run.data.sources = with_saved_places(data.sources, run.model, settings.data);
+    run.data.sources = with_saved_places(data.sources, run.model, settings.data, messages);
     announce_changes(run.model.settings, settings, past.step(), messages);
   });
   if (settings.plan) return run;
@@ -143,14 +158,16 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     const std::string idle = idle_ranks(settings.data, world.size());
     if (!idle.empty() && settings.optimizer.steps > 0) messages.push_back(idle);
   });
-  const DataFingerprint& train = run.data.fingerprint;
-  require_same_settings(
-      world, settings,
-      {{"the fingerprint of --train-data and --val-data", train.main + train.samples + run.scored_on}});
+  require_same_settings(world, settings,
+                        {{"the fingerprint of --train-data and --val-data", fingerprint_of_data(run)}});
   try_json(world.ask_leader([&] {
     run.tokenizer_files = read_tokenizer_files(run, data_suits_model);
     return to_text(Json(past.continues() ? logged_validations(run, run.scored_on, past.step()) : Validations{}));
   })).get_to(run.validations);
+  if (run.has_validation_loss() && !run.validations.empty() &&
+      run.validations.rbegin()->second.scored_on != run.scored_on)
+    messages.push_back(
+        "What is validated on has changed, so the next losses cannot be compared with the earlier ones.");
   return run;
 }
 

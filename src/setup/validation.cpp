@@ -42,17 +42,28 @@ i64 count_batches(const ScoredSet& set, const Description& run, Messages& messag
   // A model that reads BPE tokens has no use for the built-in text.
   if (corpus.is_text() && run.found.tokenizer != byte_tokenizer) return 0;
 
-  // Held-out conversations may be few, so their last micro-batch need not be full.
-  const i64 padding = corpus.row_length() > 0 ? config.micro_batch - 1 : 0;
+  // Held-out conversations may be few, and a source may be small, so their last micro-batch need not be full.
+  const i64 padding = corpus.row_length() > 0 || !set.source.empty() ? config.micro_batch - 1 : 0;
   const i64 available = (set.order(run.settings).windows() + padding) / config.micro_batch;
-  if (available == 0) {
-    const std::string part = set.is_watched() ? set.flag() : set.source;
-    messages.push_back(cat("There will be no validation", part.empty() ? "" : " on " + part, ": ", corpus.name(),
+  if (available == 0 && set.source.empty()) {
+    messages.push_back(cat("There will be no validation", set.is_watched() ? " on --watch-data: " : ": ", corpus.name(),
                            " has ", corpus.size(), " tokens, too short for one micro-batch of ",
-                           config.micro_batch_tokens(), " + 1. Give more ", set.source.empty() ? set.flag() : "of it",
+                           config.micro_batch_tokens(), " + 1. Give more ", set.flag(),
                            ", or a smaller --micro-batch."));
   }
+  // A few watched conversations are scored whole, so that their loss means the same in every run.
+  constexpr i64 few_rows = 64;
+  if (set.is_watched() && corpus.row_length() > 0 && corpus.rows() <= few_rows) return available;
   return std::min(run.settings.output.val_batches, available);
+}
+
+void note_unscored_sources(const DataSources& sources, const ScoredSets& sets, Messages& messages) {
+  for (const DataSource& source : sources) {
+    const auto set = std::ranges::find(sets, source.name, &ScoredSet::source);
+    if (set != sets.end() && set->batches > 0) continue;
+    messages.push_back(cat("The source \"", source.name, "\" has no part in the validation loss: ",
+                           set == sets.end() ? "it has no \"val\"." : "its \"val\" is shorter than one sequence."));
+  }
 }
 
 std::string name_validation(const ScoredSets& sets, const Settings& settings) {

@@ -24,5 +24,8 @@ ScoredSets open_scored_sets(const DataConfig& config, const DataSources& sources
 // As many micro-batches as --val-batches asks for, if the set has that many.
 i64 count_batches(const ScoredSet& set, const Description& run, Messages& messages);
 
+// The validation loss of a mixture is a mean over only those of its sources that are scored.
+void note_unscored_sources(const DataSources& sources, const ScoredSets& sets, Messages& messages);
+
 // Two validation losses can be compared if this is equal: they are then over the same sequences, with the same weights.
 std::string name_validation(const ScoredSets& sets, const Settings& settings);

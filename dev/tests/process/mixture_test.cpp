@@ -80,12 +80,22 @@ TEST_F(Mixtures, EachSourceHasItsOwnValidationLoss) {
   EXPECT_EQ(scored_on("alike"), scored_on("run"));
 }
 
+TEST_F(Mixtures, ASmallSourceIsScoredAndOneThatCannotBeIsNamed) {
+  put(folder / "data/a/val.bin", token_file({1, 2, 3, 4, 5, 6, 7, 8}));  // Half of a micro-batch.
+  put(folder / "data/b/val.bin", token_file({1, 2, 3}));
+  EXPECT_TRUE(has(succeed(2, mixed + "-x 2 -o run --stop-after 1"), "\"b\" has no part in the validation loss"));
+  const Json first = events("run", "val").at(0);
+  EXPECT_EQ(first["sources"], (Json{{"a", first["loss"]}}));
+  fs::copy_file(folder / "data/c/val.bin", folder / "data/b/val.bin", fs::copy_options::overwrite_existing);
+  EXPECT_TRUE(has(succeed(1, "-o run --resume"), "cannot be compared with the earlier ones"));
+}
+
 TEST_F(Mixtures, InABranchEachSourceGoesOnByItsName) {
   succeed(1, mixed + "-x 20 -o run --stop-after 4");
   ASSERT_EQ(places_of("run"), "a28 b12 ");
   write_mixture("mixture.json", {{"c", 1}, {"b", 4}});
   const std::string branch = "--resume-from run -i data/mixture.json ";
-  succeed(2, branch + "-o whole --stop-after 7");
+  EXPECT_TRUE(has(succeed(2, branch + "-o whole --stop-after 7"), "no source named \"c\""));
   EXPECT_EQ(places_of("whole"), "c6 b36 ");
   succeed(1, branch + "-o parts --stop-after 5");
   succeed(3, "-o parts --resume --stop-after 7");
@@ -147,6 +157,8 @@ TEST_F(Mixtures, WatchedDataIsScoredAndChangesNothingElse) {
   EXPECT_EQ(events("only", "watch").size(), 2U);
   EXPECT_TRUE(events("only", "val").empty());
   EXPECT_EQ(Json::parse(get(folder / "model/config.json"))["train_gpt_export"]["standing"]["finished"], true);
+  fs::remove(folder / "longer.bin");
+  EXPECT_TRUE(has(succeed(2, "-o only --resume -x 3"), "is no longer scored"));
 }
 
 }  // namespace

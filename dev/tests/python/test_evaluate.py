@@ -69,6 +69,8 @@ def test_answers_are_those_of_one_prompt_at_a_time(commands, tmp_path, chat_fold
     assert any(exact)
     assert scores["exact_match"] == sum(exact) / 20
     assert scores["stop_rate"] == sum(stopped for _, stopped in expected) / 20
+    edit_json(chat_folder / "generation_config.json", min_new_tokens=12, repetition_penalty=2.0)
+    assert figures(commands, *words) == scores
     assert figures(commands, *words, "--limit", 3)["records"] == 3
 
 
@@ -91,6 +93,11 @@ def test_no_answer_outgrows_the_context(commands, tmp_path, model_folder):
     """GPT-2 has no position past its 32, and here short prompts share a batch with long ones."""
     (tmp_path / "chat.jsonl").write_text(json_lines(chat("the " * words, "a") for words in (1, 12, 2, 14)))
     assert figures(commands, "model", "chat.jsonl", "--chat-template", "plain")["records"] == 4
+    (tmp_path / "chat.jsonl").write_text(json_lines([chat("a", "b", "the " * 40, "c")]))
+    assert (
+        "1 of them end at an earlier answer"
+        in commands.finish(EVALUATE, "model", "chat.jsonl", "--chat-template=plain")[1]
+    )
 
 
 def test_finetune_ends_with_a_command_that_gives_its_own_losses(commands, tmp_path, chat_folder, make_llama):

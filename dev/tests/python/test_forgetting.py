@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from conftest import ROOT
-from prepared import PREPARE, asked, chat, json_lines
+from prepared import asked, chat, json_lines
 from test_finetune import FINETUNE, ON_CPU
 from transformers import AutoTokenizer
 
@@ -63,7 +63,8 @@ def test_a_narrow_task_is_called_drift_and_the_signal_changes_no_bit(commands, t
     # On text, and without any validation, the model is watched too.
     (tmp_path / "story.txt").write_text("Once upon a time. " * 300)
     output = commands.output(FINETUNE, "chat", "story.txt", *ON_CPU, "--lr", "1e-6", "--val-tokens", 0, "-g", 0)
-    assert "which is no sign of forgetting" in output
+    assert "which is no sign of drift" in output
+    assert "too short for the general" in commands.output(FINETUNE, "chat", "story.txt", *ON_CPU, "-t", 16, "-x", 1)
 
 
 def test_replay_keeps_the_models_own_answers(commands, tmp_path, chat_folder, make_llama):
@@ -93,24 +94,19 @@ def test_what_cannot_be_replayed_is_refused(commands, tmp_path, chat_folder, mak
     make_llama()
     assert "1 to 100 conversations" in commands.refusal(FINETUNE, "chat", "task.jsonl", "--replay", 101)
     words = ("scripts/replay.py", "chat", 2, "--max-tokens", 1, "--out")
-    assert "ended none of its answers" in commands.refusal(*words, "replay.jsonl")
+    assert "wrote no whole answer" in commands.refusal(*words, "replay.jsonl")
     assert "exists already" in commands.refusal(*words, "chat/config.json")
-    (tmp_path / "replay.jsonl").write_text(TASK)
-    words = (PREPARE, sample_file, "--tokenizer", "chat", "--replay", "replay.jsonl", "--out", "out")
-    assert "--replay adds conversations" in commands.refusal(*words)
+    # This comes before the model is asked anything.
+    output, errors = commands.finish(FINETUNE, "chat", sample_file, *ON_CPU, "--replay", 2, status=2)
+    assert (output, "--replay adds conversations" in errors) == ("", True)
 
 
 @pytest.mark.parametrize(
-    ("before", "replay", "is_chat_data", "words"),
-    [
-        (1, 20, True, "--replay 40"),
-        (1, 100, True, "lower --lr"),
-        (1, 0, False, "lower --lr"),
-        (0, 0, True, "too short"),
-    ],
+    ("replay", "is_chat_data", "words"),
+    [(20, True, "--replay 40"), (100, True, "lower --lr"), (0, False, "lower --lr")],
 )
-def test_the_advice_is_one_that_can_be_followed(before, replay, is_chat_data, words):
-    assert words in on_forgetting(before, 5, replay, is_chat_data)
+def test_the_advice_is_one_that_can_be_followed(replay, is_chat_data, words):
+    assert words in on_forgetting(1, 5, replay, is_chat_data)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """prepare --weights, finetune on several files, and the tools that read a run with several sources."""
 
 import json
+import random
 import shlex
 from itertools import groupby
 
@@ -62,6 +63,28 @@ def test_what_one_source_holds_out_no_other_trains_on(commands, tmp_path, tokeni
     assert documents_in("val*.bin").isdisjoint(documents_in("train*.bin"))
     for source in sources_in(tmp_path / "out"):
         assert source["weight"] == len(tokens_in(tmp_path / "out", source["train"]))
+
+
+def test_a_small_source_that_repeats_part_of_a_large_one_leaks_nothing(commands, tmp_path, flags):
+    generator = random.Random(1)
+    documents = ["".join(generator.choices("abcdefghij ", k=400)) for _ in range(60)]
+    (tmp_path / "all.jsonl").write_text(json_lines({"text": text} for text in documents))
+    (tmp_path / "best.jsonl").write_text(json_lines({"text": text} for text in documents[:6]))
+    commands.output(PREPARE, "all.jsonl", "best.jsonl", "--weights", "1,1", *flags)
+
+    def stretches_in(pattern):
+        tokens = tokens_in(tmp_path / "out", pattern)
+        return {tuple(tokens[start : start + 16]) for start in range(len(tokens) - 16)}
+
+    assert len(stretches_in("val.best*")) > 100
+    assert stretches_in("val*.bin").isdisjoint(stretches_in("train*.bin"))
+
+
+def test_small_files_of_conversations_validate_if_together_they_have_ten(commands, tmp_path, chat_folder):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text(json_lines(chat(f"{name}{number}", "x") for number in range(6)))
+    commands.output(PREPARE, "a.jsonl", "b.jsonl", "--weights", "size", "--tokenizer", chat_folder, "--out", "out")
+    assert [len(read_rows(tmp_path / "out", f"val.{name}")) for name in "ab"] == [1, 1]
 
 
 def test_conversations_get_one_length_and_finetune_validates_on_each(commands, tmp_path, chat_folder, make_llama):

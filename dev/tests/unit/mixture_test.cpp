@@ -120,6 +120,10 @@ TEST_F(MixedFiles, AMistakeInTheFileIsNamed) {
     put(folder / "m.json", cat("{\"sources\": [", good, ", ", second, "]}"));
     EXPECT_TRUE(has(error_of([&] { read_mixture(folder / "m.json"); }), message));
   }
+  put(folder / "m.json", cat("{\"source\": [", good, "]}"));
+  EXPECT_TRUE(has(error_of([&] { read_mixture(folder / "m.json"); }), "has the key \"source\""));
+  put(folder / "m.json", R"([{"text": "Records are no mixture.", "sources": []}])");
+  EXPECT_TRUE(read_mixture(folder / "m.json").empty());
   put(folder / "m.json", R"({"sources": []})");
   EXPECT_TRUE(has(error_of([&] { read_mixture(folder / "m.json"); }), "a list of 1 to 256"));
 }

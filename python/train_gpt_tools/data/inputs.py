@@ -111,7 +111,12 @@ def files_named(
         if not paths and (Path(pattern).name == HELD_OUT or (takes_tokens and pattern.endswith(".bin"))):
             paths = matches
         if not paths:
-            raise BadInput(f"{pattern} is what prepare itself wrote. Token files go to train_gpt as --train-data.")
+            use = (
+                f"Name its {HELD_OUT}, or its val*.bin"
+                if takes_tokens
+                else "Token files go to train_gpt as --train-data"
+            )
+            raise BadInput(f"{pattern} is what prepare itself wrote. {use}.")
         for path in paths:
             files.setdefault(identity(path), path)
     if files and excluded >= files.keys():

@@ -41,12 +41,12 @@ class Part(NamedTuple):
         return map(rows.from_array, self.spool.read(for_the_last_time))
 
 
-def _held_out_conversations(part: Part, job: Job) -> tuple[set[int], list[str]]:
-    """Their keys, and a note if there are none."""
+def _held_out_conversations(part: Part, job: Job, total: int) -> tuple[set[int], list[str]]:
+    """Their keys, and a note if there are none. `total` counts the conversations of all sources."""
     wanted, tally = job.arguments.val_tokens, part.tally
     if job.val_items is not None or wanted == 0:
         return set(), []
-    if wanted is None and tally.kept < LEAST_TO_VALIDATE:
+    if wanted is None and total < LEAST_TO_VALIDATE:
         return set(), ["With fewer than ten conversations none is held out, so there is no validation."]
     if wanted is not None and wanted >= tally.tokens:
         raise leaves_none(job, f"{tally.kept:,} conversations, of {tally.tokens:,} tokens in all,")
@@ -104,7 +104,7 @@ def _tokenise(job: Job, template: Template, most: int, stack: ExitStack) -> Inpu
     replay = read(job.replay_items, f"--replay {arguments.replay}", ["In the replay:"], False)
     keys: set[int] = set()
     for source, part in zip(job.sources, sources, strict=True):
-        its_keys, its_notes = _held_out_conversations(part, job)
+        its_keys, its_notes = _held_out_conversations(part, job, sum(one.tally.kept for one in sources))
         keys |= its_keys
         notes += map(source.note, its_notes)
     if keeper and (keys or job.val_items is not None):

@@ -160,3 +160,8 @@ def read_stream(path: Path) -> tuple[Tokens, int]:
     if len(tokens) != count:
         raise BadInput(f"{path} has {len(tokens):,} tokens, and its header says {count:,}. Make it again.")
     return tokens, fingerprint
+
+
+def read_rows(path: Path) -> Tokens:
+    """Those of a file that is not packed, as a matrix."""
+    return np.fromfile(path, "<u4", offset=HEADER_BYTES).reshape(-1, int(np.fromfile(path, "<i4", 4)[3]) + 1)

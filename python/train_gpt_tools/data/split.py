@@ -6,7 +6,7 @@ held out. So the sample does not depend on the file's order, and duplicates, whi
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import xxhash
@@ -65,9 +65,35 @@ def pieces_of(stretches: Iterable[Stretch]) -> Iterator[Tokens]:
             rest = rest[:0]
 
 
-def keyed_pieces(pieces: Iterable[Tokens], wanted: int) -> Iterator[tuple[int, Tokens]]:
+def _key_of(tokens: Tokens) -> int:
+    return int(xxhash.xxh3_64_intdigest(tokens.tobytes()))
+
+
+def _part_length(wanted: int) -> int:
+    return max(wanted // 4, LEAST_PIECE_TOKENS)
+
+
+def shared_cuts(sources: list[tuple[Callable[[], Iterable[Tokens]], int]]) -> dict[int, int]:
+    """A piece that two sources share must be cut alike in both, or its parts would not know each other.
+
+    Each source is a reader of its pieces, and how many tokens it holds out. Only a small one cuts any. This maps the key
+    of each piece that is cut to the shortest length that a source wants for its parts.
+    """
+    cuts: dict[int, int] = {}
+    # The largest source's own length needs no entry, and nor does one that no piece is long enough for.
+    bound = min(max(_part_length(wanted) for _, wanted in sources), PIECE_TOKENS // 2)
+    for read, wanted in sorted(sources, key=lambda source: -source[1]):
+        if (length := _part_length(wanted)) < bound:
+            cuts |= {_key_of(piece): length for piece in read() if len(piece) > 4 * length}
+    return cuts
+
+
+def keyed_pieces(pieces: Iterable[Tokens], wanted: int, cuts: dict[int, int]) -> Iterator[tuple[int, Tokens]]:
     """A piece that is larger than the whole validation set is cut further, so that a short text is split too."""
-    length = max(wanted // 4, LEAST_PIECE_TOKENS)
     for piece in pieces:
-        for part in np.array_split(piece, len(piece) // length) if len(piece) > 4 * length else [piece]:
-            yield xxhash.xxh3_64_intdigest(part.tobytes()), part
+        key = _key_of(piece)
+        length = cuts.get(key, _part_length(wanted))
+        if len(piece) <= 4 * length:
+            yield key, piece
+        else:
+            yield from ((_key_of(part), part) for part in np.array_split(piece, len(piece) // length))

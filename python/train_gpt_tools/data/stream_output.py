@@ -78,18 +78,19 @@ def _validate_on_sample(job: Job, layout: Layout, streams: list[Iterable[Stretch
     with ExitStack() as stack:
         spools = [stack.enter_context(spooled(split.pieces_of(one), job.folder, layout.dtype)) for one in streams]
         amounts = [_tokens_to_hold_out(job, source, spool) for source, spool in zip(job.sources, spools, strict=True)]
+        cuts = split.shared_cuts([(spool.read, wanted) for spool, wanted in zip(spools, amounts, strict=True)])
         keys: set[int] = set()
         for spool, wanted in zip(spools, amounts, strict=True):
-            sizes = ((key, len(piece)) for key, piece in split.keyed_pieces(spool.read(), wanted))
+            sizes = ((key, len(piece)) for key, piece in split.keyed_pieces(spool.read(), wanted, cuts))
             keys |= split.held_out_keys(sizes, wanted, at_least_one=bool(job.arguments.val_tokens))
 
         for source, spool, wanted in zip(job.sources, spools, amounts, strict=True):
-            val = (piece for key, piece in split.keyed_pieces(spool.read(), wanted) if key in keys)
+            val = (piece for key, piece in split.keyed_pieces(spool.read(), wanted, cuts) if key in keys)
             if not writer.write("val", TokenQueue(val), source.name):
                 notes.append(
                     source.note("There is too little distinct text to hold some out, so there is no validation.")
                 )
-            last_reading = split.keyed_pieces(spool.read(for_the_last_time=True), wanted)
+            last_reading = split.keyed_pieces(spool.read(for_the_last_time=True), wanted, cuts)
             train = (piece for key, piece in last_reading if key not in keys)
             if not writer.write("train", TokenQueue(train), source.name):
                 raise only_duplicates(source)

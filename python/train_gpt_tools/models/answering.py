@@ -38,8 +38,12 @@ def _batches(requests: Iterable[Request], context: int) -> Iterator[list[Request
 def greedy_answers(model: Any, requests: Iterable[Request]) -> Iterator[Answer]:
     """An answer stops where the model's generation settings say, as it would in a chat."""
     import torch
+    from transformers import GenerationConfig
 
     stops = hub.token_ids(model.generation_config.eos_token_id)
+    # Its other settings are dropped. A repetition penalty, for one, would make an answer depend on its batch's padding.
+    settings: Any = GenerationConfig
+    model.generation_config = settings(eos_token_id=stops or None, pad_token_id=0)
     for batch in _batches(requests, getattr(model.config, "max_position_embeddings", sys.maxsize // 2)):
         width = max(len(request.prompt) for request in batch)
         padded = [[0] * (width - len(request.prompt)) + request.prompt for request in batch]
@@ -48,10 +52,6 @@ def greedy_answers(model: Any, requests: Iterable[Request]) -> Iterator[Answer]:
             input_ids=torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=max(request.most_tokens for request in batch),
-            pad_token_id=0,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,  # A penalty would count the padding too, so an answer would depend on its batch.
         )
         for request, row in zip(batch, output[:, width:].tolist(), strict=True):
             tokens = row[: request.most_tokens]

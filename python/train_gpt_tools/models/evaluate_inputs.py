@@ -66,21 +66,26 @@ def _conversation_tests(contenders: list[Contender], items: Iterable[Item], argu
     records = islice(only(items, (Record,), "conversations"), arguments.limit)
     conversations = list(map(layouts.conversation_of, records))
 
+    # A model without a template borrows the other's, as a base model does that of its tuned version.
+    vocabularies = [contender.vocabulary(for_chat=True) for contender in contenders]
+    lent = next(filter(None, (vocabulary.tokenizer.chat_template for vocabulary in vocabularies)), None)
     templates: list[Template] = []
     tokenised: list[list[Examples]] = []
-    for contender in contenders:
-        vocabulary = contender.vocabulary(for_chat=True)
-        if templates and not vocabulary.tokenizer.chat_template:  # As a base model has, beside its tuned version.
-            vocabulary.tokenizer.chat_template = templates[0].vocabulary.tokenizer.chat_template
+    cut = 0
+    for contender, vocabulary in zip(contenders, vocabularies, strict=True):
+        vocabulary.tokenizer.chat_template = vocabulary.tokenizer.chat_template or lent
         templates.append(Template(vocabulary, arguments.chat_template, for_lora=vocabulary.model.adapter is not None))
         tokeniser = rows.Tokeniser(templates[-1], contender.longest(vocabulary, arguments.seq_len, MOST_SEQ_LEN) + 1)
         tokenised.append([tokeniser.examples_of(conversation) for conversation in conversations])
+        cut = max(cut, tokeniser.tally.cut)
 
     kept = [index for index in range(len(conversations)) if all(its[index] for its in tokenised)]
     if not kept:
         raise BadInput(f"no record of {', '.join(arguments.data)} has an assistant's answer that fits in a sequence.")
     if left_out := len(conversations) - len(kept):
         say(f"{left_out:,} of the {len(conversations):,} records are left out: they have no answer, or none that fits.")
+    if cut:
+        say(f"some conversations are too long for a sequence, so {cut:,} of them end at an earlier answer.")
     places = [conversations[index].place for index in kept]
     return [
         Test(template.vocabulary, [its[index] for index in kept], template.end_of_turn, places)

@@ -60,7 +60,7 @@ def main() -> None:
     lines = [json.dumps({"messages": messages}) + "\n" for messages in wanted]
     if not lines:
         raise BadInput(
-            f"{arguments.model} ended none of its answers within {arguments.max_tokens} tokens, so there is nothing to "
+            f"{arguments.model} wrote no whole answer within {arguments.max_tokens} tokens, so there is nothing to "
             "replay. Give finetune a file of general conversations beside your own."
         )
     arguments.out.parent.mkdir(parents=True, exist_ok=True)

@@ -101,9 +101,8 @@ def _prepare_flags(arguments: Arguments, model: Model, is_lora: bool) -> list[ob
         *(["--lora"] if is_lora else []),
     ]
     if arguments.is_mixture():
-        flags.append(
-            "--weights=size"
-        )  # An epoch then reads each file once. The user's own weights come later, and win.
+        # An epoch then reads each file once. The user's own weights come later, and win.
+        flags.append("--weights=size")
     borrows_tokenizer = any(flag.startswith("--tokenizer=") for flag in arguments.prepare_flags)
     if is_lora and borrows_tokenizer and hub.has_tokenizer(model.folder):
         raise BadInput(
@@ -132,11 +131,16 @@ def conversations_in(folder: Path, is_packed: bool) -> batches.Conversations | N
     return batches.Conversations(count, tokens, rows, seq_len, is_packed)
 
 
-def _replay_flags(arguments: Arguments, model: Model, scratch: Path) -> list[object]:
-    """A plan fetches no weights, so it goes without the replay."""
+def _replay_flags(arguments: Arguments, model: Model, flags: list[object], scratch: Path) -> list[object]:
+    """A plan fetches no weights, so it goes without the replay. `flags` are prepare's."""
     if not arguments.replay or arguments.plan:
         return []
-    inputs.files_named([*arguments.data, *([] if arguments.val_tokens() else arguments.val_data)])  # Before the wait.
+    # What is wrong with the data is found before the wait for the model, unless a pipe forbids a second reading.
+    files = inputs.files_named([*arguments.data, *([] if arguments.val_tokens() else arguments.val_data)])
+    if all(map(Path.is_file, files)):
+        run_verb("prepare", [*arguments.data, f"--out={scratch / 'trial'}", *flags])
+        if conversations_in(scratch / "trial", is_packed=False) is None:
+            raise BadInput(f"--replay adds conversations, and {arguments.data_name()} holds none. Leave it out.")
     print(f"The model now answers general prompts, for a replay of {arguments.replay}.", flush=True)
     file = scratch / inputs.REPLAY
     run_verb("replay", [*model.adapter_flags(), f"--out={file}", "--", model.name, arguments.replay])
@@ -165,7 +169,7 @@ def make_data(arguments: Arguments, model: Model, device: str, is_lora: bool, ou
         sizes = {"--micro-batch": arguments.given.micro_batch, "--batch-tokens": arguments.given.batch_tokens}
         flags += ["--pack-for", device, *(f"{flag}={size}" for flag, size in sizes.items() if size)]
     with own_folder(out, "tokens") as folder, tempfile.TemporaryDirectory() as scratch:
-        flags += _replay_flags(arguments, model, Path(scratch))
+        flags += _replay_flags(arguments, model, flags, Path(scratch))
         report = run_verb("prepare", [*arguments.data, f"--out={folder}", *flags])
         hub.copy_files(Path(scratch), folder, [inputs.REPLAY])  # For the user to read.
     report = "\n".join(report.splitlines()[:-1])  # Its last line tells the user how to start train_gpt.

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from train_gpt_tools.command import shell_words, spelled
-from train_gpt_tools.data import general, inputs
+from train_gpt_tools.data import general, inputs, shards
 from train_gpt_tools.models import hub
 from train_gpt_tools.runs.finetune_folder import Record
 from train_gpt_tools.runs.metrics import Event, events_of
 
 TIMED_STEPS = 3
 # A larger rise of the loss on general conversations is called drift. docs/evaluation.md has the measurements.
-MOST_DRIFT = 0.5
+MOST_DRIFT = 0.3
 USUAL_REPLAY = 20
 
 
@@ -89,12 +89,10 @@ def _say_best(exports: list[str], best: int, losses: dict[int, float], epoch_ste
 
 
 def on_forgetting(before: float, after: float, replay: int, is_chat_data: bool) -> str:
-    """From the loss on the built-in general conversations. It is 0 if the rows ended before their answers began."""
-    if before == 0:
-        return "The run's rows are too short for the general conversations, so forgetting was not measured."
+    """From the loss on the built-in general conversations."""
     change = f"On general conversations the loss went from {before:.2f} to {after:.2f}"
     if after - before <= MOST_DRIFT:
-        return f"{change}, which is no sign of forgetting."
+        return f"{change}, which is no sign of drift."
     more = min(2 * replay or USUAL_REPLAY, len(general.replay_prompts()))
     cure = f"with --replay {more}, which adds its own answers to general prompts"
     if not is_chat_data or more <= replay:
@@ -103,6 +101,19 @@ def on_forgetting(before: float, after: float, replay: int, is_chat_data: bool) 
         f"{change}: the model has drifted. It may now answer ordinary questions in the manner of this data. "
         f"If it should still chat, start a new run {cure}."
     )
+
+
+def _say_what_was_forgotten(out: Path, settings: Event, best: int, record: Record) -> None:
+    watched = {event["step"]: event["loss"] for event in events_of(out, "watch")}
+    file = out / record.tokens / inputs.GENERAL
+    is_ours = file.exists() and Path(settings["watch_data"] or "").name == file.name
+    if best == 0 or not watched.keys() >= {0, best} or not is_ours:
+        return
+    # train_gpt has cut the rows to the run's length.
+    if (shards.read_rows(file)[:, settings["seq_len"] + 1 :] & shards.COUNTED).any(1).mean() > 0.5:
+        return print("The run's rows are too short for the general conversations, so forgetting was not measured.")
+    before, after = (math.inf if watched[step] is None else watched[step] for step in (0, best))
+    print(on_forgetting(before, after, record.replay, "seq_len" in hub.settings_in(file.parent, inputs.RECORD)))
 
 
 def _say_how_to_evaluate(out: Path, model: str, record: Record, seq_len: int) -> None:
@@ -116,9 +127,8 @@ def _say_how_to_evaluate(out: Path, model: str, record: Record, seq_len: int) ->
     else:
         return
     words += ["--against", record.model, *(["--against-adapter", record.adapter] if record.adapter else [])]
-    print(
-        f"To compare it with the starting model, on what was held out:\n  {spelled('evaluate')} {shell_words(model, *words)}"
-    )
+    print("To compare it with the starting model, on what was held out:")
+    print(f"  {spelled('evaluate')} {shell_words(model, *words)}")
 
 
 def say_result(out: Path, exports: list[str], epoch_steps: int | None, record: Record | None) -> None:
@@ -132,9 +142,5 @@ def say_result(out: Path, exports: list[str], epoch_steps: int | None, record: R
     _say_best(exports, best, losses_like(job, events_of(out)), epoch_steps)
     if not record:
         return
-    watched = {event["step"]: event["loss"] for event in events_of(out, "watch")}
-    if best > 0 and watched.keys() >= {0, best} and Path(job["settings"]["watch_data"]).name == inputs.GENERAL:
-        before, after = (math.inf if watched[step] is None else watched[step] for step in (0, best))
-        is_chat_data = "seq_len" in hub.settings_in(out / record.tokens, inputs.RECORD)
-        print(on_forgetting(before, after, record.replay, is_chat_data))
+    _say_what_was_forgotten(out, job["settings"], best, record)
     _say_how_to_evaluate(out, exports[0], record, job["settings"]["seq_len"])
