@@ -17,6 +17,7 @@ VERBS = {
     "generate": Verb("models.generate", "scripts/generate.py", "chats with a model, or continues a prompt"),
     "evaluate": Verb("models.evaluate", "scripts/evaluate.py", "scores a model on data, and another beside it"),
     "replay": Verb("models.replay", "scripts/replay.py", "writes a model's own answers to general prompts"),
+    "merge": Verb("runs.merge", "scripts/merge.py", "merges a PEFT adapter into its base"),
     "convert": Verb("models.convert", "scripts/convert.py", "fetches a model, or converts it to or from llm.c's file"),
     "compare": Verb("runs.compare", "scripts/compare.sh", "checks every stage against the unsharded baseline"),
     "verify": Verb("runs.verify", "scripts/verify.sh", "replays a run's last steps, and checks the bits"),

@@ -84,7 +84,9 @@ ModelConfig read_llama(const Keys& keys, const std::string& type) {
 ModelConfig read_config(const fs::path& path, const Json& json) {
   const Keys keys{path, json};
   if (keys.has("quantization_config"))
-    keys.refuse("quantization_config", "a quantised model cannot be trained. Use the original");
+    keys.refuse("quantization_config",
+                "a quantised model cannot be trained. Name the model that it was made from as --model. An adapter fits "
+                "that too");
   for (const char* key : {"num_local_experts", "num_experts", "n_routed_experts"}) keys.require(key, {0, nullptr});
   keys.require("is_causal", {true});  // Otherwise transformers lets each token see those after it.
   const std::string type = json.value("model_type", "gpt2");

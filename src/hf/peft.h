@@ -19,6 +19,7 @@ class PeftAdapter {
   const std::vector<fs::path> files;  // The config, and then the weights.
 
  private:
+  void check_tensors() const;
   void find_modules(const Json& json, const ModelConfig& model);
   void check_shapes(const ModelConfig& model) const;
 
@@ -26,6 +27,9 @@ class PeftAdapter {
   std::map<std::string, std::string> tensors_;  // From a bare name to the name in the file.
   std::string remedy_;                          // For an adapter that does not fit.
 };
+
+// The commands that take an adapter which is plain LoRA, but is not in the one form that train_gpt reads.
+std::string adapter_advice(const fs::path& folder);
 
 // The shortest list for --lora-modules that selects just these of the model's modules. For all of them it is empty.
 std::string list_modules(const ModelConfig& model, const std::function<bool(const std::string&)>& is_selected);

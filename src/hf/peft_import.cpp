@@ -18,10 +18,16 @@ const std::set<std::string> known_keys = {
     "runtime_config", "target_modules", "task_type", "use_rslora"};
 // clang-format on
 
+std::string merge_advice(const fs::path& folder) {
+  return cat("To make a model of it, which --model takes, run: scripts/merge.py ", shell_word(folder),
+             " FOLDER --with-peft");
+}
+
 LoraConfig read_adapter_config(const Keys& keys) {
   const Json& json = keys.json;
-  const std::string remedy =
-      "Merge the adapter into its base with PEFT's merge_and_unload(), and name the result with --model";
+  if (keys.has("lora_parameters"))
+    throw Error(keys.path.string(), " is mlx-lm's, and not PEFT's. Merge it with mlx_lm.fuse.");
+  const std::string remedy = merge_advice(keys.path.parent_path());
   const auto require = [&](const char* key, const Json& usual, const std::vector<Json>& accepted) {
     if (std::ranges::count(accepted, json.value(key, usual)) > 0) return;
     keys.refuse(key, cat("train_gpt computes only plain LoRA, in which that is ", to_text(accepted[0]), ". ", remedy));
@@ -34,8 +40,9 @@ LoraConfig read_adapter_config(const Keys& keys) {
   if (keys.flag("use_dora")) keys.refuse("use_dora", "that is DoRA, and train_gpt computes only plain LoRA. " + remedy);
   for (const auto& [key, value] : json.items()) {
     if (known_keys.contains(key) || value.empty() || value == false) continue;
-    keys.refuse(key.c_str(), cat("train_gpt computes only plain LoRA, which has no such setting. ", remedy,
-                                 ". If the key changes nothing, take it out"));
+    throw Error(keys.path.string(), " has \"", key, "\": ", to_text(value).substr(0, 80),
+                ", but train_gpt reads only plain LoRA, which has no such setting. ",
+                adapter_advice(keys.path.parent_path()));
   }
 
   LoraConfig config{.rank = keys.size("r", 8), .alpha = keys.positive("lora_alpha", 8)};
@@ -49,6 +56,11 @@ LoraConfig read_adapter_config(const Keys& keys) {
 
 }  // namespace
 
+std::string adapter_advice(const fs::path& folder) {
+  return cat("scripts/merge.py and scripts/finetune.sh take adapters as they come. For one that --adapter takes, run: ",
+             "scripts/convert.py ", shell_word(folder), " FOLDER --plain-adapter");
+}
+
 PeftAdapter::PeftAdapter(const fs::path& folder, const ModelConfig& model)
     : files{folder / adapter_config_name, folder / adapter_weights_name} {
   if (!is_there(files[0])) {
@@ -58,17 +70,41 @@ PeftAdapter::PeftAdapter(const fs::path& folder, const ModelConfig& model)
   use_json(files[0], read_file(files[0], most_json_bytes), [&](const Json& json) {
     config = read_adapter_config({files[0], json});
     if (!is_there(files[1])) {
-      throw Error(folder.string(), " has no ", adapter_weights_name,
-                  ". If its weights are in a pickle, load it with PEFT and save it again.");
+      throw Error(folder.string(), " has no ", adapter_weights_name, ". ",
+                  is_there(folder / "adapter_model.bin") ? "Its weights are in a pickle. " + adapter_advice(folder)
+                                                         : "Fetch that file too.");
     }
     refuse_lfs_pointer(files[1]);
     for (const auto& [name, entry] : reader_.emplace(files[1]).entries()) tensors_[bare_name(name)] = name;
     const Json base = json.value("base_model_name_or_path", Json());
     remedy_ = cat(" --model must be the model that it adapts",
                   base.is_string() ? ", which it calls " + to_text(base) : "", ".");
+    check_tensors();
     find_modules(json, model);
   });
   check_shapes(model);
+}
+
+// These faults are the adapter's own, whichever model it is laid over.
+void PeftAdapter::check_tensors() const {
+  const std::string file = files[1];
+  const auto is_empty = [&](const auto& tensor) {
+    return std::ranges::count(reader_->entry(tensor.second).shape, 0) > 0;
+  };
+  if (tensors_.empty() || std::ranges::any_of(tensors_, is_empty)) {
+    throw Error(
+        file, tensors_.empty() ? " has no tensors" : " has tensors of size 0",
+        ". A trainer with ZeRO-3 or FSDP saves that if it has not gathered the weights. Save the adapter again ",
+        "from that run's checkpoint.");
+  }
+  for (const auto& [bare, name] : tensors_) {
+    const bool is_lora = bare.find(".lora_") != std::string::npos;
+    const bool is_in_block = bare.find("layers.") != std::string::npos || bare.find(".h.") != std::string::npos;
+    if (is_lora && is_in_block) continue;
+    throw Error(file, " has the tensor ", name,
+                ", but train_gpt reads only an A and a B for each matrix in the blocks. ",
+                is_lora ? merge_advice(files[1].parent_path()) : adapter_advice(files[1].parent_path()));
+  }
 }
 
 // PEFT goes by its config, and only warns if the tensors are others. Where the config is a plain list, we can compare.

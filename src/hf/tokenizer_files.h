@@ -1,9 +1,9 @@
-// The files that go with a model's weights: its tokenizer, its chat template and its generation settings. A run reads
-// them once, at its start. Its checkpoints and its export get that copy, whatever becomes of the originals.
+// The files that go with a model's weights: its tokenizer, its chat templates and its generation settings. A run reads
+// them once, at its start, all from one folder. Its checkpoints and its exports get that copy, whatever becomes of the
+// originals.
 #pragma once
 
 #include <map>
-#include <span>
 
 #include "src/base/json.h"
 
@@ -14,17 +14,13 @@ constexpr const char* tokenizer_file_names[] = {
     "vocab.json",        "merges.txt",      "tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "tokenizer.model", "chat_template.jinja", "generation_config.json"};
 
-// Adds those of the named files that the folder has and `files` lacks. So the first folder that has a file wins.
+// Those that the folder has. Wherever they store a chat template, it is the one that transformers would use.
 // What is no absolute path, such as "bytes" or the name of a size, is no folder.
-inline void add_missing(TokenizerFiles& files, const fs::path& folder, std::span<const char* const> names) {
-  if (!folder.is_absolute()) return;
-  for (const char* name : names) {
-    if (!files.contains(name) && is_there(folder / name)) files[name] = read_file(folder / name, most_json_bytes);
-  }
-}
+TokenizerFiles read_tokenizer_folder(const fs::path& folder);
 
 // The object in one of the JSON files, or an empty one.
-inline Json settings_in(const TokenizerFiles& files, const std::string& name) {
-  const Json json = files.contains(name) ? try_json(files.at(name)) : Json();
-  return json.is_object() ? json : Json::object();
-}
+Json settings_in(const TokenizerFiles& files, const std::string& name);
+// The default template or, if there are several, their list. It is null if there is none.
+Json chat_template_in(const TokenizerFiles& files);
+// The spelling of the token with which the tokenizer ends a text, or null.
+Json end_token_in(const TokenizerFiles& files);

@@ -4,6 +4,7 @@
 
 #include "src/base/hash.h"
 #include "src/data/text.h"
+#include "src/hf/tokenizer_files.h"
 #include "src/setup/stored_paths.h"
 
 namespace {
@@ -43,11 +44,8 @@ DataSource parse_source(const std::string& where, const Json& entry) {
   return {.name = name, .weight = weight, .train = text("train"), .val = fields.contains("val") ? text("val") : ""};
 }
 
-// The chat template that data/prepare.py has left beside the rows.
 Json template_beside(const Corpus& rows) {
-  const fs::path own_file = rows.folder() / "chat_template.jinja";
-  if (is_there(own_file)) return read_file(own_file, most_json_bytes);
-  return try_json_file(rows.folder() / "tokenizer_config.json").value("chat_template", Json());
+  return chat_template_in(read_tokenizer_folder(fs::absolute(rows.folder())));
 }
 
 // Says how a source's files differ in kind from those of the sources before it, or nothing.

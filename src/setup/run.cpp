@@ -13,6 +13,7 @@
 #include "src/setup/lora_flags.h"
 #include "src/setup/mixture_file.h"
 #include "src/setup/tokenizer.h"
+#include "src/setup/tokenizer_source.h"
 
 namespace {
 
@@ -161,7 +162,7 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
   require_same_settings(world, settings,
                         {{"the fingerprint of --train-data and --val-data", fingerprint_of_data(run)}});
   try_json(world.ask_leader([&] {
-    run.tokenizer_files = read_tokenizer_files(run, data_suits_model);
+    run.tokenizer_files = choose_tokenizer_files(run, data_suits_model);
     return to_text(Json(past.continues() ? logged_validations(run, run.scored_on, past.step()) : Validations{}));
   })).get_to(run.validations);
   if (run.has_validation_loss() && !run.validations.empty() &&

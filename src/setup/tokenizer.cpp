@@ -74,28 +74,3 @@ bool check_tokenizers(const Run& run) {
   }
   return recorded.size() == 1 && recorded.contains(expected);
 }
-
-// Each file comes from the first of these that has it: the folder of the conversations, which says how the model is
-// taught to chat and to stop; the checkpoint's copy, or else the adapter's folder and the model's; and the tokenizer's.
-TokenizerFiles read_tokenizer_files(const Run& run, bool data_suits_model) {
-  const Settings& settings = run.settings;
-  constexpr const char* chat_names[] = {"chat_template.jinja", "generation_config.json", "tokenizer_config.json",
-                                        "special_tokens_map.json"};
-  const bool has_copy = run.model.checkpoint && run.model.checkpoint->manifest.status;
-  const bool learns_new_chats = run.data.is_new && run.data.train.row_length() > 0 && settings.optimizer.steps > 0;
-  TokenizerFiles files;
-  if (data_suits_model && (learns_new_chats || !has_copy)) add_missing(files, run.found.chat_folder, chat_names);
-  if (!has_copy) add_missing(files, settings.adapter, chat_names);
-  // A template may also lie inside tokenizer_config.json. transformers would prefer a file from elsewhere to that.
-  const bool template_is_inside =
-      !files.contains(chat_names[0]) && settings_in(files, "tokenizer_config.json").contains("chat_template");
-
-  if (has_copy) {
-    add_missing(files, fs::absolute(run.model.checkpoint->tokenizer_folder()), tokenizer_file_names);
-  } else {
-    add_missing(files, settings.model_name, std::span(chat_names).first(2));
-  }
-  add_missing(files, run.found.tokenizer, tokenizer_file_names);
-  if (template_is_inside) files.erase(chat_names[0]);
-  return files;
-}

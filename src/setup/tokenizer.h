@@ -1,4 +1,4 @@
-// Which tokenizer a run has, and which files of it go into the run's checkpoints and exports.
+// Which vocabulary a run has, and whether its data is in that vocabulary's tokens.
 #pragma once
 
 #include "src/setup/run.h"
@@ -8,5 +8,3 @@ std::string choose_tokenizer(const Weights& model, const Data& data, const Setti
 
 // Throws if the data records another tokenizer than the model's. Returns false if it is to be used all the same.
 bool check_tokenizers(const Run& run);
-
-TokenizerFiles read_tokenizer_files(const Run& run, bool data_suits_model);

@@ -79,7 +79,8 @@ TEST_F(Llama, AnExportStopsWhereItsConversationsDo) {
   EXPECT_EQ(Json::parse(get(folder / "model/config.json"))["eos_token_id"], 0);
 
   put_rows("chat/rows.bin", 6, 7);
-  const std::pair<const char*, const char*> files[] = {{"tokenizer_config.json", R"({"eos_token": "end"})"},
+  const std::pair<const char*, const char*> files[] = {{"vocab.json", R"({"a": 0})"},
+                                                       {"tokenizer_config.json", R"({"eos_token": "end"})"},
                                                        {"special_tokens_map.json", R"({"eos_token": "end"})"},
                                                        {"generation_config.json", R"({"eos_token_id": [22, 0]})"}};
   for (const auto& [name, text] : files) put(folder / "chat" / name, text);

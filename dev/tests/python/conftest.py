@@ -211,11 +211,11 @@ def make_llama(chat_folder):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    def make(model_type="llama", dtype=torch.float32, **saving):
+    def make(model_type="llama", dtype=torch.float32, config=None, **saving):
         torch.manual_seed(1)
         sizes = {"num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 24, "max_position_embeddings": 256}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
-        tokens = {"vocab_size": 502, "bos_token_id": 0, "eos_token_id": 501}
+        tokens = {"vocab_size": 502, "bos_token_id": 0, "eos_token_id": 501} | (config or {})
         config = AutoConfig.for_model(model_type, **sizes, **heads, **tokens, initializer_range=0.5)
         model = AutoModelForCausalLM.from_config(config).to(dtype).eval()
         model.save_pretrained(chat_folder, **saving)

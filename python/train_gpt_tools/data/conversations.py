@@ -45,6 +45,7 @@ class Conversation:
     ] = ()  # Each is {"type": "function", "function": {"name": ...}}, as templates expect.
     # In preference data, "chosen" is the better answer of a pair, and "bad" is an answer that is labelled as wrong.
     preference: Literal["chosen", "bad"] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # Its "chat_template_kwargs", such as enable_thinking.
 
     def with_turns(self, turns: Sequence[Turn]) -> "Conversation":
         return replace(self, turns=turns)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from train_gpt_tools.command import BadInput, say
 from train_gpt_tools.data import streams
-from train_gpt_tools.data.records import Record, mended, no_field
+from train_gpt_tools.data.records import Record, mended, no_field, refuse_tokenised
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -38,6 +38,7 @@ def _text_of(record: Record, fields: Sequence[str]) -> str:
         if not record.has(field):
             raise no_field(record.place, field, record.values)
         if not isinstance(value := record.get(field), str | None):
+            refuse_tokenised(record.place, record.values)
             raise BadInput(
                 f'{record.place}: "{field}" is of type {type(value).__name__}, not text. '
                 "Mend the record, or choose another --field."

@@ -8,7 +8,7 @@ from typing import Any
 
 from train_gpt_tools.command import BadInput
 from train_gpt_tools.data.conversations import Conversation, Role, Turn
-from train_gpt_tools.data.records import Record, mended
+from train_gpt_tools.data.records import Record, mended, refuse_tokenised
 from train_gpt_tools.data.turns import REASONING_KEYS, decoded, list_of, text_of, truth_of, turn_of
 
 # The fields by which each layout is known. The first layout that a record has is the one that is read.
@@ -22,7 +22,8 @@ LAYOUTS = (
     ("instruction", "output"),  # Alpaca.
     ("instruction", "response"),  # Dolly's names for the same.
 )
-OPTIONAL_FIELDS = ("system", "tools", "functions", "context", "history", "question", "label", "kto_tag")
+OPTIONS = "chat_template_kwargs"  # TRL's name for the variables that a record gives the template.
+OPTIONAL_FIELDS = ("system", "tools", "functions", "context", "history", "question", "label", "kto_tag", OPTIONS)
 FIELDS = tuple(dict.fromkeys((*(field for layout in LAYOUTS for field in layout), *OPTIONAL_FIELDS, *REASONING_KEYS)))
 # This is about a million tokens. The tokenizer needs a few hundred bytes of memory for each byte of a conversation.
 MOST_BYTES = 5_000_000
@@ -42,7 +43,7 @@ def fields_read(record: Record) -> tuple[str, ...]:
     if not layout or "chosen" in layout or "preferred_output" in layout:
         return FIELDS
     alpacas = ("input", "context", "history") if "instruction" in layout else ()
-    return (*layout, *alpacas, "system", "tools", "functions", "label", "kto_tag", *REASONING_KEYS)
+    return (*layout, *alpacas, "system", "tools", "functions", "label", "kto_tag", OPTIONS, *REASONING_KEYS)
 
 
 def as_json(value: object) -> object:
@@ -204,9 +205,17 @@ def _tools(fields: _Fields, turns: list[Turn]) -> list[dict[str, Any]]:
     return wrapped
 
 
+def _options(fields: _Fields) -> dict[str, Any]:
+    options = decoded(fields.values.get(OPTIONS)) or {}
+    if not isinstance(options, dict):
+        raise BadInput(f'{fields.place}: "{OPTIONS}" is not an object such as {{"enable_thinking": false}}.')
+    return options
+
+
 def conversation_of(record: Record) -> Conversation:
     """It has no turns if the record's layout is there but its values are null."""
     if not is_conversation(record):
+        refuse_tokenised(record.place, record.values)
         raise BadInput(
             f"{record.place} is not a conversation: it has {json.dumps(list(record.values), ensure_ascii=False)}. It "
             'needs "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "chosen" '
@@ -232,4 +241,4 @@ def conversation_of(record: Record) -> Conversation:
     turns = _uncounted(turns[:1]) + turns[1:]  # No template renders a prompt of no turns.
     if _is_labelled_bad(fields):
         return Conversation(record.place, _uncounted(turns), preference="bad")
-    return Conversation(record.place, turns, _tools(fields, turns), "chosen" if better else None)
+    return Conversation(record.place, turns, _tools(fields, turns), "chosen" if better else None, _options(fields))

@@ -1,7 +1,7 @@
 """Records, which are sets of named values, and the formats that store them as such: JSON and Parquet."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -46,7 +46,17 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(part) for part in value] if isinstance(value, list) else value
 
 
-def no_field(place: str, field: str, fields: Iterable[str]) -> BadInput:
+def refuse_tokenised(place: str, fields: Iterable[str]) -> None:
+    """Nothing in such a record says which tokenizer and which template made it."""
+    if find_name("input_ids", list(fields)):
+        raise BadInput(
+            f'{place} is tokenised already: it has "input_ids". Name the texts or the conversations that those were made '
+            "from. Ids of running text are read from a .npy file."
+        )
+
+
+def no_field(place: str, field: str, fields: Collection[str]) -> BadInput:
+    refuse_tokenised(place, fields)
     names = json.dumps(list(fields), ensure_ascii=False)
     return BadInput(f'{place} has no "{field}", only {names}. {CHOOSE_COLUMNS}')
 

@@ -144,7 +144,6 @@ def write_conversations(job: Job) -> Result:
     is_packed = bool(arguments.pack or arguments.row_conversations or arguments.pack_for)
     vocabulary = Vocabulary(arguments.tokenizer or hub.GPT2, arguments.adapter, for_chat=True)
     template = Template(vocabulary, arguments.chat_template, arguments.lora or vocabulary.model.adapter is not None)
-    vocabulary.save(job.folder)
     template.save(job.folder)
     context = vocabulary.context()
     most = arguments.seq_len or min(context or MOST_SEQ_LEN, MOST_SEQ_LEN)

@@ -16,7 +16,7 @@ import numpy as np
 
 from train_gpt_tools.command import BadInput, gist
 from train_gpt_tools.data.vocabulary import Vocabulary
-from train_gpt_tools.models import hub
+from train_gpt_tools.models import hub, tokenizer_files
 from train_gpt_tools.models.rendering import render
 from train_gpt_tools.models.weight_files import open_weights
 
@@ -47,7 +47,10 @@ def _end_token(vocabulary: Vocabulary) -> int | None:
 
 
 def _has_own_row(model: str, token: int) -> bool:
-    """Whether the model's head tells the token from all others. No weights are fetched for this."""
+    """Whether the model's head tells the token from all others.
+
+    Only a folder that the user names is looked into. The result must not depend on what the hub's cache happens to hold.
+    """
     try:
         tensors = open_weights(model) if any(Path(model).glob("*.safetensors")) else {}
     except BadInput:  # That is for the trainer to report.
@@ -63,18 +66,20 @@ def _has_own_row(model: str, token: int) -> bool:
     return bool(alike == 1)  # The row is like itself.
 
 
-def _ending_answers_with(tokenizer: Any, old: str, new: str) -> str:
-    """The tokenizer's template, wrapped in Jinja that puts `new` for `old` at the end of the assistant's turns."""
+def _ending_answers_with(tokenizer: Any, old: str, new: str) -> tokenizer_files.Templates:
+    """The tokenizer's templates, each wrapped in Jinja that puts `new` for `old` at the end of the assistant's turns."""
     question, prompt = render(tokenizer, [QUESTION], False), render(tokenizer, [QUESTION], True)
     header = prompt.removeprefix(question).strip().partition("\n")[0] if prompt.startswith(question) else ""
     header, old, new = (json.dumps(text, ensure_ascii=False) for text in (header, old, new))
-    template: str = tokenizer.get_chat_template().removesuffix("\n")  # Jinja drops a template's last line end.
-    return (
-        "{% set whole_text %}" + template + "{% endset %}"
-        "{% for turn in whole_text.split(" + old + ") %}"
-        "{{ turn }}{% if not loop.last %}{{ " + new + " if " + header + " in turn else " + old + " }}{% endif %}"
-        "{% endfor %}"
-    )
+    return {
+        name: (
+            "{% set whole_text %}" + template.removesuffix("\n") + "{% endset %}"  # Jinja drops the last line end.
+            "{% for turn in whole_text.split(" + old + ") %}"
+            "{{ turn }}{% if not loop.last %}{{ " + new + " if " + header + " in turn else " + old + " }}{% endif %}"
+            "{% endfor %}"
+        )
+        for name, template in tokenizer_files.by_name(tokenizer.chat_template).items()
+    }
 
 
 def settle_end_of_turn(vocabulary: Vocabulary, for_lora: bool) -> tuple[int, list[str]]:
@@ -100,13 +105,9 @@ def settle_end_of_turn(vocabulary: Vocabulary, for_lora: bool) -> tuple[int, lis
 
 def save_stop(vocabulary: Vocabulary, token: int, folder: Path) -> None:
     """Makes the generation settings and the tokenizer in the folder agree that this token ends a text."""
-    settings = hub.settings_in(folder, "generation_config.json")
-    if hub.token_ids(settings.get("eos_token_id"))[:1] != [token]:  # An export's config.json takes the first.
-        keys = ("bos_token_id", "pad_token_id")
-        settings = settings or {key: vocabulary.config[key] for key in keys if vocabulary.config.get(key) is not None}
+    if hub.token_ids(hub.settings_in(folder, tokenizer_files.GENERATION).get("eos_token_id"))[:1] != [token]:
         stops = [token, *(other for other in vocabulary.stops if other != token)]
-        settings.pop("_from_model_config", None)  # It would let config.json's token win again.
-        hub.write_settings(folder, "generation_config.json", settings | {"eos_token_id": stops})
+        tokenizer_files.write_stops(folder, stops, vocabulary.config)
 
     spelling = vocabulary.backend.id_to_token(token)
     for name in ("tokenizer_config.json", "special_tokens_map.json"):

@@ -14,9 +14,10 @@ from train_gpt_tools.data.own_templates import OWN_TEMPLATES
 from train_gpt_tools.data.turns import END_THINK, THINK
 from train_gpt_tools.data.vocabulary import Vocabulary
 from train_gpt_tools.models.rendering import Message, render
+from train_gpt_tools.models.tokenizer_files import Templates, by_name
 
 
-def _read_template(choice: str) -> str:
+def _read_template(choice: str) -> str | Templates:
     if Path(choice).is_file():
         try:
             return Path(choice).read_text("utf-8-sig")
@@ -29,19 +30,18 @@ def _read_template(choice: str) -> str:
     lender = Vocabulary(choice, for_chat=True).tokenizer
     if not lender.chat_template:
         raise BadInput(f"--chat-template {choice} is a model without a chat template. Name its Instruct version.")
-    return str(lender.get_chat_template())
+    return by_name(lender.chat_template)
 
 
 class Template:
     def __init__(self, vocabulary: Vocabulary, choice: str | None, for_lora: bool) -> None:
         self.vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
-        self._models_own = self._tokenizer.chat_template
-        self.is_chat_model = bool(self._models_own)
+        self.is_chat_model = bool(self._tokenizer.chat_template)
         # This one of ours suits the tokenizer, and messages advise it.
         self.fitting = "plain" if vocabulary.backend.token_to_id("<|im_end|>") is None else "chatml"
         if choice is not None:
             self._tokenizer.chat_template = _read_template(choice)
-        elif not self._models_own:
+        elif not self.is_chat_model:
             raise BadInput(
                 f"the records are conversations, and {vocabulary.name} has no chat template to render them with. Add "
                 f"--chat-template {self.fitting}, or give that flag a Jinja file or the name of a model that has one."
@@ -92,7 +92,9 @@ class Template:
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
         messages = [self._message(turn) for turn in conversation.turns]
         try:
-            return render(self._tokenizer, messages, generation_prompt, list(conversation.tools) or None)
+            return render(
+                self._tokenizer, messages, generation_prompt, list(conversation.tools) or None, conversation.options
+            )
         except Exception as error:  # A template can raise anything, and many do when roles do not alternate.
             raise BadInput(
                 f"{conversation.place}: the chat template fails with: {gist(error)}. "
@@ -133,7 +135,6 @@ class Template:
         return prompt, thinking + through[len(start) :]
 
     def save(self, folder: Path) -> None:
-        """The trainer's export takes these files from here, so the model chats and stops as it was trained to."""
-        if self._tokenizer.chat_template != self._models_own:
-            (folder / "chat_template.jinja").write_text(self._tokenizer.chat_template, "utf-8")
+        """The trainer's export takes this folder whole, so the model chats and stops as it was trained to."""
+        self.vocabulary.save(folder)
         stopping.save_stop(self.vocabulary, self.end_of_turn, folder)

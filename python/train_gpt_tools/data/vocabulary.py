@@ -11,7 +11,7 @@ import xxhash
 
 from train_gpt_tools.command import BadInput, gist, libraries, pip_install
 from train_gpt_tools.data.documents import END_OF_TEXT
-from train_gpt_tools.models import adapters, hub
+from train_gpt_tools.models import adapters, hub, tokenizer_files
 
 
 class Frame(NamedTuple):
@@ -84,10 +84,7 @@ class Vocabulary:
         self.size: int = max(self.backend.get_vocab().values()) + 1
         self._is_byte_level = rules["model"]["type"] == "BPE" and "ByteLevel" in json.dumps(rules["pre_tokenizer"])
 
-        # These are the tokens that the model stops on. As in transformers, its generation settings win over its config.
-        generation = hub.settings_in(self.folder, "generation_config.json")
-        stops = hub.token_ids(generation.get("eos_token_id")) or hub.token_ids(self.config.get("eos_token_id"))
-        self.stops = [token for token in stops if 0 <= token < self.size]
+        self.stops = [token for token in tokenizer_files.stops_in(self.folder) if 0 <= token < self.size]
 
     def context(self) -> int | None:
         """The longest sequence that the model can be trained on, if its config says."""
@@ -127,15 +124,18 @@ class Vocabulary:
 
         It leaves out added tokens, so a base model and its chat version agree. 0 means unknown.
         """
-        vocab = hub.settings_in(self.folder, "tokenizer.json").get("model", {}).get("vocab")
-        if not isinstance(vocab, dict):
-            vocab = hub.settings_in(self.folder, "vocab.json")
+        vocab = tokenizer_files.vocabulary_in(self.folder)
         return int(sum(xxhash.xxh3_64_intdigest(text.encode(), seed=token) for text, token in vocab.items())) % 2**64
 
     def save(self, folder: Path) -> None:
+        """Writes the one folder that checkpoints and exports carry: the tokenizer as transformers has it now."""
         if self._is_byte_level:
             self.backend.model.save(str(folder))  # vocab.json and merges.txt, which the source may lack.
-        hub.copy_files(self.folder, folder, hub.TOKENIZER_FILES)
+        hub.copy_files(self.folder, folder, tokenizer_files.NAMES)
+        tokenizer_files.write_templates(folder, tokenizer_files.by_name(self.tokenizer.chat_template))
+        tokenizer_files.write_added_tokens(
+            folder, json.loads(self.tokenizer.backend_tokenizer.to_str())["added_tokens"]
+        )
         settings = hub.settings_in(folder, "tokenizer_config.json")
         if not settings.get("tokenizer_class"):
             # Otherwise AutoTokenizer would choose a class, with rules of its own, by the type of the exported model.

@@ -1,15 +1,18 @@
 """PEFT adapters. A user names one alone, in a model's place, or names its base and adds --adapter."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from train_gpt_tools.command import BadInput, shell_words
-from train_gpt_tools.models import hub
+from train_gpt_tools.models import hub, tokenizer_files
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-ADAPTER_FILES = (hub.ADAPTER_CONFIG, *WEIGHT_FILES, *hub.TOKENIZER_FILES)
-SETTINGS_FILES = ("config.json", hub.ADAPTER_CONFIG, *hub.TOKENIZER_FILES)
+OUR_RECORD = "train_gpt_export.json"  # In an adapter that train_gpt has exported.
+ADAPTER_FILES = (hub.ADAPTER_CONFIG, *WEIGHT_FILES, OUR_RECORD, *tokenizer_files.PATTERNS)
+SETTINGS_FILES = ("config.json", hub.ADAPTER_CONFIG, *tokenizer_files.PATTERNS)
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,17 @@ class Named:
     scratch: "TemporaryDirectory[str] | None" = None  # If the folder is a temporary one, it lasts as long as this.
 
 
+def _refuse_mlx(adapter: str, folder: Path) -> None:
+    settings = hub.settings_in(folder, hub.ADAPTER_CONFIG)
+    if "peft_type" not in settings and settings.keys() & {"lora_parameters", "fine_tune_type"}:
+        raise BadInput(
+            f"{adapter} holds an adapter of mlx-lm, whose files are not PEFT's. Make a model of it with mlx_lm.fuse, "
+            "and name that."
+        )
+
+
 def _base_of(adapter: str, folder: Path) -> tuple[str, Path]:
+    _refuse_mlx(adapter, folder)
     settings = hub.settings_in(folder, hub.ADAPTER_CONFIG)
     base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     advice = f"Name the base in its place, and add --adapter {shell_words(adapter)}."
@@ -36,11 +49,35 @@ def _base_of(adapter: str, folder: Path) -> tuple[str, Path]:
         raise BadInput(f"{adapter} holds a PEFT adapter for {base}, but {error} {advice}") from None
 
 
+def _end_token_id(folder: Path) -> int | None:
+    """That of the token with which the folder's tokenizer ends a text."""
+    config = hub.settings_in(folder, tokenizer_files.CONFIG)
+    token = config.get("eos_token") or hub.settings_in(folder, "special_tokens_map.json").get("eos_token")
+    added = {entry.get("content"): int(number) for number, entry in config.get("added_tokens_decoder", {}).items()}
+    added |= {
+        entry["content"]: entry["id"] for entry in hub.settings_in(folder, "tokenizer.json").get("added_tokens", [])
+    }
+    ids = tokenizer_files.vocabulary_in(folder) | hub.settings_in(folder, "added_tokens.json") | added
+    return ids.get(token.get("content") if isinstance(token, dict) else token)
+
+
 def _lay_over(base: Path, adapter: Path, target: Path) -> None:
-    """An adapter's folder has no config.json. It may have the template and the stop tokens that it was trained with."""
-    of_base = ("config.json", "generation_config.json", *(() if hub.has_tokenizer(adapter) else hub.TOKENIZER_FILES))
-    hub.copy_files(base, target, of_base)
-    hub.copy_files(adapter, target, hub.TOKENIZER_FILES)
+    """Makes the one tokenizer of the two. That is the adapter's or, if it has only some settings, the base's with those."""
+    hub.copy_files(base, target, ("config.json", tokenizer_files.GENERATION))
+    is_whole = tokenizer_files.has_tokenizer(adapter)
+    if not is_whole:
+        tokenizer_files.copy_tokenizer(base, target)
+    hub.copy_files(adapter, target, tokenizer_files.NAMES)
+    templates = tokenizer_files.templates_in(adapter)
+    tokenizer_files.write_templates(target, templates if templates or is_whole else tokenizer_files.templates_in(base))
+
+    # Other trainers save no generation settings with an adapter. Their tokenizer alone says how its answers end.
+    has_settings = (adapter / tokenizer_files.GENERATION).is_file()
+    if has_settings or not any((adapter / name).is_file() for name in tokenizer_files.NAMES):
+        return
+    stops = tokenizer_files.stops_in(target)
+    if (token := _end_token_id(target)) is not None and token not in stops and token != _end_token_id(base):
+        tokenizer_files.write_stops(target, [token, *stops], hub.settings_in(target, "config.json"))
 
 
 def open_named(model: str, adapter: str | None) -> Named:
@@ -55,8 +92,27 @@ def open_named(model: str, adapter: str | None) -> Named:
     adapter_folder = hub.folder_with(adapter, ADAPTER_FILES)
     if not (adapter_folder / hub.ADAPTER_CONFIG).is_file():
         raise BadInput(f"--adapter {adapter} has no {hub.ADAPTER_CONFIG}. Name an adapter, such as RUN/adapter.")
+    _refuse_mlx(adapter, adapter_folder)
     if not any((adapter_folder / name).is_file() for name in WEIGHT_FILES):
         raise BadInput(f"{adapter} holds a PEFT adapter without its weights, {WEIGHT_FILES[0]}. Fetch that file too.")
     scratch = TemporaryDirectory(prefix="adapter-")
     _lay_over(folder, adapter_folder, Path(scratch.name))
     return Named(model, adapter_folder, Path(scratch.name), scratch)
+
+
+def open_adapter(adapter: str, base: str | None) -> Named:
+    """For a verb that takes nothing but an adapter. Without a `base`, it is the one that the adapter names."""
+    named = open_named(base, adapter) if base else open_named(adapter, None)
+    if named.adapter is None:
+        raise BadInput(f"{adapter} has no {hub.ADAPTER_CONFIG}. Name an adapter, such as RUN/adapter.")
+    return named
+
+
+def refuse_quantised_base(named: Named, command_with: Callable[[str], str]) -> None:
+    """An adapter that was trained over a 4-bit base fits the original too. `command_with` words the way to use that."""
+    if named.adapter and hub.settings_in(named.folder, "config.json").get("quantization_config"):
+        original = re.sub(r"(-unsloth)?-bnb-[48]bit$", "", named.base)
+        raise BadInput(
+            f"the adapter's base, {named.base}, is quantised. Name the model that it was made from: "
+            + command_with(original if original != named.base else "ORIGINAL")
+        )

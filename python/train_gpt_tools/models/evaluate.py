@@ -79,7 +79,7 @@ def check_out(out: Path) -> None:
 
 def score(contender: Contender, test: Test, most_tokens: int | None) -> scoring.Score:
     """The model's memory is free again when this returns."""
-    model = loading.load_model(contender.named, test.vocabulary.tokenizer)
+    model = loading.load_model(contender.named)
     result = scoring.score_tokens(model, test.records)
     if test.end_of_turn is not None:
         result.replies = scoring.replies_to(model, test.records, test.vocabulary, test.end_of_turn, most_tokens)

@@ -18,7 +18,7 @@ from train_gpt_tools.data.sources import Item, file_items
 from train_gpt_tools.data.templates import Template
 from train_gpt_tools.data.token_ids import Ids
 from train_gpt_tools.data.vocabulary import Frame, Vocabulary
-from train_gpt_tools.models import adapters, hub
+from train_gpt_tools.models import adapters, hub, tokenizer_files
 from train_gpt_tools.models.scoring import Examples
 
 TEXT_SEQ_LEN = 1024
@@ -53,7 +53,7 @@ class Test:
 def open_contender(label: str, model: str, adapter: str | None, lender: tuple[str, str | None] | None) -> Contender:
     """`lender` has the tokenizer for a model without one. GPT-2's is the last resort, as in finetune."""
     named = adapters.open_named(model, adapter)
-    if hub.has_tokenizer(named.folder):
+    if tokenizer_files.has_tokenizer(named.folder):
         return Contender(label, named, (model, adapter))
     if not lender and hub.settings_in(named.folder, "config.json").get("model_type", "gpt2") != "gpt2":
         raise BadInput(f"{label} has no tokenizer files. Name the model whose tokenizer it uses with --tokenizer.")

@@ -13,22 +13,10 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from train_gpt_tools.command import BadInput, gist, shell_words
+from train_gpt_tools.command import BadInput, gist, shell_words, spelled
 
 GPT2 = "openai-community/gpt2"
 ADAPTER_CONFIG = "adapter_config.json"
-# All that a model has for tokenising, chatting and generating.
-TOKENIZER_FILES = (
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
 
 
 def folder_with(model: str, files: Sequence[str]) -> Path:
@@ -88,13 +76,9 @@ def refuse_adapter(model: str, folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).is_file():
         base = settings_in(folder, ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
         raise BadInput(
-            f"{model} holds a PEFT adapter for {base}. Merge the two first, with that model's folder as BASE: "
-            f"train_gpt --model BASE --adapter {shell_words(folder)} --steps 0 --export FOLDER"
+            f"{model} holds a PEFT adapter for {base}. To make a model of the two, run: "
+            f"{spelled('merge')} {shell_words(model)} FOLDER"
         )
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("vocab.json", "tokenizer.json", "tokenizer.model"))
 
 
 def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,26 +13,32 @@ from train_gpt_tools.command import BadInput, gist, shell_words
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import transformers
 
-from train_gpt_tools.models import adapters, hub
+from train_gpt_tools.models import adapters, plain_adapter, hub, tokenizer_files
 
 
-def _with_adapter(model: Any, tokenizer: Any, adapter: Path, named: adapters.Named) -> Any:
+def _with_adapter(model: Any, adapter: Path, named: adapters.Named) -> Any:
     """PEFT alone would keep the base's generation settings, and only warn about tensors that it has no place for."""
     import peft
 
-    if (named.folder / "generation_config.json").is_file():
+    if (named.folder / tokenizer_files.GENERATION).is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(named.folder)
-    # Other trainers save no generation settings with an adapter. Their tokenizer alone says how its answers end.
-    stops = hub.token_ids(model.generation_config.eos_token_id) + hub.token_ids(tokenizer.eos_token_id)
-    model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None
-    if len(tokenizer) > model.config.vocab_size:  # An adapter that adds tokens brings their embeddings.
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    # Only the adapter's own tables say how large they are. Rows for its tokenizer's added tokens would be random.
+    if (rows := plain_adapter.table_rows(plain_adapter.open_tensors(adapter))) not in (None, model.config.vocab_size):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    warnings.filterwarnings("ignore", "Unexpected keyword arguments")  # Other trainers add keys of their own.
     try:
         config = peft.PeftConfig.from_peft_type(**hub.settings_in(adapter, hub.ADAPTER_CONFIG))
-        return peft.PeftModel.from_pretrained(model, adapter, config=config, strict_adapter_check="error")
+        adapted = peft.PeftModelForCausalLM(model, config)
+        loaded = adapted.load_adapter(adapter, "default", strict_adapter_check="ignore")
     except Exception as error:  # It passes on the errors of the libraries under it.
         reason = textwrap.shorten(str(error), 300).rstrip(".")
         raise BadInput(f"{adapter} is damaged, or is no adapter of {named.base}: {reason}.") from None
+    # PEFT saves a resized table that was trained twice, and reads one of the two.
+    strays = [name for name in loaded.unexpected_keys if ".modules_to_save." not in name]
+    for fault, names in (("has no place for its", strays), ("also needs", loaded.missing_keys)):
+        if names:
+            raise BadInput(f"{adapter} is no adapter of {named.base}, which {fault} {names[0]}.")
+    return adapted.eval()
 
 
 def require_model(named: adapters.Named) -> None:
@@ -47,7 +54,7 @@ def require_model(named: adapters.Named) -> None:
         raise BadInput(f"running a model needs {' and '.join(missing)}. Run: {command.pip_install(*missing)}")
 
 
-def load_model(named: adapters.Named, tokenizer: Any) -> Any:
+def load_model(named: adapters.Named) -> Any:
     import torch
 
     logging: Any = transformers.logging
@@ -59,13 +66,13 @@ def load_model(named: adapters.Named, tokenizer: Any) -> Any:
     except Exception as error:  # It passes on the errors of the libraries under it.
         raise BadInput(f"{named.base} could not be loaded: {gist(error)}.") from None
     if named.adapter:
-        model = _with_adapter(model, tokenizer, named.adapter, named)
+        model = _with_adapter(model, named.adapter, named)
     return model.to(device)
 
 
 def load(named: adapters.Named) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    if (named.folder / "config.json").is_file() and not hub.has_tokenizer(named.folder):
+    if (named.folder / "config.json").is_file() and not tokenizer_files.has_tokenizer(named.folder):
         convert = command.spelled("convert")
         raise BadInput(f"{named.base} has no tokenizer. {convert} --tokenizer NAME makes a copy that has one.")
     require_model(named)
@@ -73,4 +80,4 @@ def load(named: adapters.Named) -> tuple[Any, Any]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(named.folder, trust_remote_code=False)
     except Exception as error:  # It passes on the errors of the libraries under it.
         raise BadInput(f"{named.base} could not be loaded: {gist(error)}.") from None
-    return load_model(named, tokenizer), tokenizer
+    return load_model(named), tokenizer

@@ -13,14 +13,21 @@ _REPLACEMENTS = "".join(f"|replace('%{code}', '{DATE.strftime('%' + code)}')" fo
 _FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _REPLACEMENTS + " }}{% endmacro %}\n"
 
 
-def render(tokenizer: Any, messages: list[Message], generation_prompt: bool, tools: list[Any] | None = None) -> str:
-    """The generation prompt is the text that opens the assistant's next turn."""
+def render(
+    tokenizer: Any,
+    messages: list[Message],
+    generation_prompt: bool,
+    tools: list[Any] | None = None,
+    options: dict[str, Any] | None = None,
+) -> str:
+    """The generation prompt is the text that opens the assistant's next turn. `options` are the template's own
+    variables, such as enable_thinking."""
+    variables = {"tools": tools, "date_string": DATE.strftime("%d %b %Y")} | (options or {})
     text: str = tokenizer.apply_chat_template(
         messages,
-        tools=tools,
-        chat_template=_FIXED_CLOCK + tokenizer.get_chat_template(tools=tools),
+        chat_template=_FIXED_CLOCK + tokenizer.get_chat_template(tools=variables["tools"]),
         tokenize=False,
         add_generation_prompt=generation_prompt,
-        date_string=DATE.strftime("%d %b %Y"),
+        **variables,
     )
     return text

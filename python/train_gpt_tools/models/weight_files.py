@@ -114,19 +114,28 @@ def fetch_weights(source: str) -> list[Path]:
     raise BadInput(f"{source} has no weights: no {' or '.join(choices)}, whole or in parts.")
 
 
-def open_weights(source: str) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
-    for path in fetch_weights(source):
-        with path.open("rb") as file:
-            if file.read(64).startswith(b"version https://git-lfs"):
-                raise BadInput(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-        tensors |= _safetensors_in(path) if path.suffix == ".safetensors" else _pickled_in(path)
+def tensors_in(path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise BadInput(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    tensors = _safetensors_in(path) if path.suffix == ".safetensors" else _pickled_in(path)
     return {_without(WRAPPERS, name): tensor for name, tensor in tensors.items()}
 
 
+def open_weights(source: str) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for path in fetch_weights(source):
+        tensors |= tensors_in(path)
+    return tensors
+
+
 def write_weights(tensors: dict[str, Stored], config: dict[str, Any], folder: Path) -> None:
-    """The safetensors library writes only from a whole model in memory, so we lay the file out ourselves."""
     hub.write_settings(folder, "config.json", {key: value for key, value in config.items() if key != NAMED_WEIGHTS})
+    write_tensors(tensors, folder / "model.safetensors")
+
+
+def write_tensors(tensors: dict[str, Stored], path: Path) -> None:
+    """The safetensors library writes only from a whole model in memory, so we lay the file out ourselves."""
     # The widest types go first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda entry: -_dtype(entry[1].type).itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -136,7 +145,7 @@ def write_weights(tensors: dict[str, Stored], config: dict[str, Any], folder: Pa
         header[name] = {"dtype": tensor.type, "shape": tensor.shape, "data_offsets": [begin, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
+    with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
             file.write(tensor.read().tobytes())

@@ -1,15 +1,17 @@
 """The model and the token files with which a new fine-tuning run begins."""
 
 import glob
+import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from train_gpt_tools.command import BadInput
+from train_gpt_tools.command import BadInput, shell_words, spelled
 from train_gpt_tools.data import batches, inputs
-from train_gpt_tools.models import adapters, hub, hugging_face_model, weight_files
+from train_gpt_tools.models import adapters, hub, hugging_face_model, weight_files, tokenizer_files
+from train_gpt_tools.runs import start_weights
 from train_gpt_tools.runs.finetune_arguments import Arguments
 from train_gpt_tools.runs.finetune_folder import own_folder
 from train_gpt_tools.runs.launch import run_verb
@@ -47,17 +49,23 @@ class Data:
 
 
 def _convert(source: str, out: Path) -> Path:
-    with own_folder(out, "base") as folder:
-        run_verb("convert", ["--force", "--", source, folder])
-    return folder
+    return start_weights.converted(source, lambda: own_folder(out, "base"))
 
 
 def open_model(arguments: Arguments, out: Path) -> Model:
-    """Fetches no weights but an adapter's. An llm.c model file has no config, so it is converted at once."""
+    """Fetches no weights but an adapter's, unless that has tables to check against the base's. An llm.c model file has
+    no config, so it is converted at once."""
     source = str(_convert(arguments.model, out)) if Path(arguments.model).is_file() else arguments.model
     named = adapters.open_named(source, arguments.adapter)
+
+    def command_with(base: str) -> str:
+        adapter = [] if arguments.adapter else ["--adapter", arguments.model]
+        return f"{spelled('finetune')} {shell_words(base, *sys.argv[2:], *adapter)}"
+
+    adapters.refuse_quantised_base(named, command_with)
     config = hugging_face_model.read_config(named.base)
-    return Model(named.base, hub.folder_with(named.base, adapters.SETTINGS_FILES), config, named.adapter)
+    adapter = start_weights.readable_adapter(named, lambda: own_folder(out, "first_adapter"), not arguments.plan)
+    return Model(named.base, hub.folder_with(named.base, adapters.SETTINGS_FILES), config, adapter)
 
 
 def with_weights(model: Model, out: Path, is_lora: bool) -> Path:
@@ -68,9 +76,7 @@ def with_weights(model: Model, out: Path, is_lora: bool) -> Path:
     may_stay = is_lora or not model.is_on_hub()
     if is_lora:
         weight_files.fetch_weights(model.name)
-    in_one_file = (model.folder / "model.safetensors").is_file()
-    in_parts = (model.folder / "model.safetensors.index.json").is_file() and not model.is_gpt2()
-    return model.folder if may_stay and (in_one_file or in_parts) else _convert(model.name, out)
+    return model.folder if may_stay and start_weights.is_readable(model.folder) else _convert(model.name, out)
 
 
 def is_whole(folder: Path) -> bool:
@@ -104,13 +110,13 @@ def _prepare_flags(arguments: Arguments, model: Model, is_lora: bool) -> list[ob
         # An epoch then reads each file once. The user's own weights come later, and win.
         flags.append("--weights=size")
     borrows_tokenizer = any(flag.startswith("--tokenizer=") for flag in arguments.prepare_flags)
-    if is_lora and borrows_tokenizer and hub.has_tokenizer(model.folder):
+    if is_lora and borrows_tokenizer and tokenizer_files.has_tokenizer(model.folder):
         raise BadInput(
             f"LoRA freezes the embeddings, so {model.name} cannot learn the tokens of another --tokenizer, nor to stop "
             "on them. Leave it out. To borrow a model's chat template, name it as --chat-template."
         )
-    if hub.has_tokenizer(model.folder) or (model.adapter and hub.has_tokenizer(model.adapter)):
-        flags.append(f"--tokenizer={model.folder}")
+    if tokenizer_files.has_tokenizer(model.folder) or (model.adapter and tokenizer_files.has_tokenizer(model.adapter)):
+        flags.append(f"--tokenizer={model.name}")
     elif not model.is_gpt2() and not borrows_tokenizer:
         raise BadInput(f"{model.name} has no tokenizer files. Name the model whose tokenizer it uses with --tokenizer.")
     if arguments.given.seq_len:
