@@ -1,5 +1,7 @@
 #include "src/data/vocabulary.h"
 
+#include <algorithm>
+
 #include "src/base/hash.h"
 #include "src/base/json.h"
 
@@ -105,6 +107,11 @@ void Vocabulary::read(const fs::path& path, const std::string& text, i64 vocab) 
     for (const Json& added : json.value("added_tokens", Json()))
       add(added.at("content"), added.at("id"), added.at("content"));
   });
+}
+
+int Vocabulary::find(const std::string& piece) const {
+  const auto found = std::ranges::find(pieces_, piece);
+  return found == pieces_.end() ? -1 : static_cast<int>(found - pieces_.begin());
 }
 
 std::string Vocabulary::decode(const std::vector<int>& tokens) const {

@@ -25,6 +25,8 @@ class Vocabulary {
   // A token that cannot be decoded is shown as its number, as in "<300>".
   std::string decode(const std::vector<int>& tokens) const;
 
+  // The token that is spelled so, or -1.
+  int find(const std::string& piece) const;
   i64 size() const { return std::ssize(pieces_); }
   // Token files record the same number for the tokenizer that made them, as docs/data.md describes. It is 0 if unknown.
   u64 fingerprint() const { return fingerprint_; }

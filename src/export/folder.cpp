@@ -116,6 +116,10 @@ std::optional<ExportRecord> ExportFolder::inspect(const TokenizerFiles& files) {
   }
   if (is_there(path_ / (files.contains(adapter_config_name) ? model_export.record : adapter_config_name)))
     throw Error(path_.string(), " cannot hold both a model and an adapter, and has the other. Name another folder.");
+  if (is_there(path_ / further_templates_name)) {
+    throw Error(path_.string(), " holds ", further_templates_name, ", which would hide the export's own templates. ",
+                "Move that, or name another folder.");
+  }
   refuse_foreign_files([&](const std::string& name) {
     const bool is_new_too = files.contains(name) && files.at(name) == read_file(path_ / name, most_json_bytes);
     return (ours && name == kind_.record) || matches(ours, path_ / name) || is_new_too;

@@ -32,6 +32,7 @@ LoraConfig read_adapter_config(const Keys& keys) {
     if (std::ranges::count(accepted, json.value(key, usual)) > 0) return;
     keys.refuse(key, cat("train_gpt computes only plain LoRA, in which that is ", to_text(accepted[0]), ". ", remedy));
   };
+  if (keys.has("num_virtual_tokens")) keys.refuse("peft_type", "a learned prompt is no LoRA, and cannot be merged");
   require("peft_type", nullptr, {"LORA"});
   require("task_type", nullptr, {"CAUSAL_LM", nullptr});
   require("bias", "none", {"none"});

@@ -27,7 +27,7 @@ TokenizerFiles read_tokenizer_folder(const fs::path& folder) {
   for (const char* name : tokenizer_file_names) {
     if (is_there(folder / name)) files[name] = read_file(folder / name, most_json_bytes);
   }
-  store_templates_once(files, folder / "additional_chat_templates");
+  store_templates_once(files, folder / further_templates_name);
   return files;
 }
 

@@ -14,6 +14,9 @@ constexpr const char* tokenizer_file_names[] = {
     "vocab.json",        "merges.txt",      "tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "tokenizer.model", "chat_template.jinja", "generation_config.json"};
 
+// transformers reads further templates from this folder. We read it too, and never write it.
+constexpr const char* further_templates_name = "additional_chat_templates";
+
 // Those that the folder has. Wherever they store a chat template, it is the one that transformers would use.
 // What is no absolute path, such as "bytes" or the name of a size, is no folder.
 TokenizerFiles read_tokenizer_folder(const fs::path& folder);

@@ -6,6 +6,7 @@ import struct
 
 import pytest
 import torch
+from conftest import CHATML
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
@@ -85,7 +86,7 @@ def test_the_llama_family_keeps_its_types_and_all_its_files(
 ):
     model = make_llama(model_type, dtype, max_shard_size="10KB")
     (chat_folder / "consolidated.safetensors").write_text("a second copy, which the index does not list")
-    carried = {"chat_template.jinja": "{{ messages }}", "tokenizer.model": "pieces", "added_tokens.json": "{}"}
+    carried = {"chat_template.jinja": CHATML, "tokenizer.model": "pieces", "added_tokens.json": "{}"}
     for name, text in carried.items():
         (chat_folder / name).write_text(text)
     commands.output(CONVERT, chat_folder, "new")

@@ -104,6 +104,7 @@ def test_a_padding_token_gets_no_random_row(commands, tmp_path, chat_folder, mak
     assert adapted(TOKENS).logits.max() < -10
     expected = greedy(adapted, chat_folder, asked("Hi"), 6)[1]
     assert commands.output(GENERATE, "adapter", "--prompt", "Hi", "--max-tokens", 6) == lines(expected) != "\n"
+    assert "has no row" in commands.refusal(GENERATE, "adapter", "--prompt", "[PAD]")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -111,11 +112,12 @@ def test_a_padding_token_gets_no_random_row(commands, tmp_path, chat_folder, mak
     ("settings", "rows", "is_tied", "cause"),
     [
         ({"modules_to_save": ["embed_tokens", "lm_head"]}, 576, False, '"modules_to_save"'),
+        ({"trainable_token_indices": [3, 4]}, 502, True, '"trainable_token_indices"'),
         ({"use_dora": True}, 502, False, '"use_dora"'),
         ({"target_modules": ["q_proj", "lm_head"]}, 502, True, "has the tensor base_model.model.lm_head.lora_"),
         ({}, 503, True, "with 503 rows, where"),
     ],
-    ids=["padded-table", "dora", "head", "larger-table"],
+    ids=["padded-table", "some-rows", "dora", "head", "larger-table"],
 )
 def test_a_variant_chats_and_is_merged_as_its_refusal_says(
     commands, tmp_path, chat_folder, make_llama, settings, rows, is_tied, cause
@@ -142,7 +144,7 @@ def test_a_table_that_was_trained_is_not_dropped(commands, tmp_path, adapted):
     table = adapted.get_input_embeddings().weight.detach().clone()
     name, path = "base_model.model.model.embed_tokens.weight", tmp_path / "adapter" / WEIGHTS
     tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-    save_file(tensors | {name: table[:501].bfloat16()}, path)  # Rounded, and without a spare row.
+    save_file(tensors | {name: table[:501].bfloat16().float()}, path)  # Rounded, and without a spare row.
     commands.output(CONVERT, "adapter", "plain", "--plain-adapter")
     table[7, 3] += 0.1
     save_file(tensors | {name: table}, path)

@@ -61,4 +61,4 @@ def test_an_adapter_is_never_ignored(commands, tmp_path, model_folder, sample_fi
     ):
         refusal = commands.refusal(*words)
         assert "holds a PEFT adapter" in refusal
-        assert "--adapter" in refusal
+        assert ("scripts/merge.py " if words[0] == "scripts/convert.py" else "--adapter") in refusal

@@ -164,7 +164,36 @@ def test_added_tokens_that_only_the_settings_list_reach_tokenizer_json(commands,
     assert Tokenizer.from_file(str(tmp_path / "merged" / "tokenizer.json")).encode("<|extra|>").ids == [502]
 
 
+def test_text_with_more_tokens_does_not_cost_a_model_its_template(
+    commands, tmp_path, chat_folder, foreign, sample_file
+):
+    give_tokenizer(foreign, chat_folder, adds_token=True)
+    edit_json(foreign / "tokenizer_config.json", chat_template="Another")
+    commands.output(PREPARE, sample_file, "--tokenizer", "adapter", "--out", "text")
+    words = ("train_gpt", "-e", "chat", "-i", "text/train*.bin", "-t", 8, *ONE_STEP, "--export", "export")
+    assert "but not its chat template" in commands.refusal(*words)
+    commands.output(*words, "--trust-data")
+    assert AutoTokenizer.from_pretrained(tmp_path / "export").chat_template == CHATML
+
+
+def test_an_adapter_without_a_template_keeps_that_of_its_base(commands, tmp_path, chat_folder, foreign):
+    give_tokenizer(foreign, chat_folder, end="<|endoftext|>")
+    edit_json(foreign / "tokenizer_config.json", chat_template=None)
+    assert "lacks the model's chat template" in commands.refusal("train_gpt", *MERGE_BY_HAND)
+    (foreign / "train_gpt_export.json").write_text("{}")  # Even one of ours may have lost files.
+    commands.output(MERGE, "adapter", "merged")
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == CHATML
+
+
+def test_nothing_is_written_beside_templates_that_would_hide_its_own(commands, tmp_path, foreign, sample_file):
+    (tmp_path / "merged" / "additional_chat_templates").mkdir(parents=True)
+    prepare = (PREPARE, sample_file, "--tokenizer", "chat", "--out", "merged")
+    for words in (("train_gpt", *MERGE_BY_HAND), (CONVERT, "chat", "merged"), prepare):
+        assert "additional_chat_templates" in commands.refusal(*words)
+
+
 def test_a_merged_model_stops_where_its_adapter_does(commands, tmp_path, chat_folder, foreign):
+    edit_json(chat_folder / "tokenizer_config.json", eos_token="<|im_end|>")  # Though the base does not stop there.
     give_tokenizer(foreign, chat_folder)
     refusal = commands.refusal("train_gpt", *MERGE_BY_HAND)
     assert 'ends its answers with "<|im_end|>", but has no generation_config.json' in refusal
@@ -220,6 +249,13 @@ def test_rows_whose_end_an_adapter_could_not_stop_on_are_refused(commands, run, 
     assert run.rows([chat("a", "b")]) == [turn("a", "b")]
     assert "data/prepare.py --lora --tokenizer" in commands.refusal(*words)
     assert run.rows([chat("a", "b")], "--lora") == [f"{asked('a')}«b<|endoftext|>\n»"]
+    commands.output(*words, "-o", "run")
+
+    # The same holds for new rows in a resume, where the advice names the checkpoint's tokenizer.
+    run.rows([chat("a", "b")])
+    words = ("train_gpt", "-o", "run", "--resume", "-x", 2, "--trust-data")
+    advice = commands.refusal(*words).partition("data/prepare.py ")[2].split()[:-1]
+    run.rows([chat("a", "b")], *advice, "--chat-template", "chat")
     commands.output(*words)
 
 

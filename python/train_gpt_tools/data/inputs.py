@@ -12,7 +12,7 @@ from pathlib import Path
 from train_gpt_tools import staging
 from train_gpt_tools.command import BadInput, say
 from train_gpt_tools.data.presets import PRESETS
-from train_gpt_tools.models import hub, tokenizer_files
+from train_gpt_tools.models import tokenizer_files
 
 RECORD = "prepared.json"  # Lists the files that we wrote, which are the only ones that a later run may replace.
 MIXTURE, HELD_OUT, GENERAL, REPLAY = "mixture.json", "held_out.jsonl", "general.bin", "replay.jsonl"
@@ -38,7 +38,12 @@ def earlier_result(folder: Path, extras: Sequence[str]) -> list[str]:
     present = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
     ours = written_in(folder)
     for name in present:
-        is_like_ours = name in (RECORD, *extras, *tokenizer_files.NAMES) or re.search(r"(train|val).*\.bin$", name)
+        is_like_ours = name in (
+            RECORD,
+            *extras,
+            *tokenizer_files.NAMES,
+            tokenizer_files.FURTHER_TEMPLATES,
+        ) or re.search(r"(train|val).*\.bin$", name)
         if is_like_ours and name not in ours:
             raise BadInput(f"--out {folder} holds {name}, which prepare did not write. Name another folder.")
     return [name for name in present if name in ours]

@@ -50,8 +50,8 @@ def refuse_tokenised(place: str, fields: Iterable[str]) -> None:
     """Nothing in such a record says which tokenizer and which template made it."""
     if find_name("input_ids", list(fields)):
         raise BadInput(
-            f'{place} is tokenised already: it has "input_ids". Name the texts or the conversations that those were made '
-            "from. Ids of running text are read from a .npy file."
+            f'{place} is tokenised already: it has "input_ids". Name the texts or the conversations that those were '
+            "made from. Ids of running text are read from a .npy file."
         )
 
 

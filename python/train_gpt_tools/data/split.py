@@ -76,8 +76,8 @@ def _part_length(wanted: int) -> int:
 def shared_cuts(sources: list[tuple[Callable[[], Iterable[Tokens]], int]]) -> dict[int, int]:
     """A piece that two sources share must be cut alike in both, or its parts would not know each other.
 
-    Each source is a reader of its pieces, and how many tokens it holds out. Only a small one cuts any. This maps the key
-    of each piece that is cut to the shortest length that a source wants for its parts.
+    Each source is a reader of its pieces, and how many tokens it holds out. Only a small one cuts any. This maps the
+    key of each piece that is cut to the shortest length that a source wants for its parts.
     """
     cuts: dict[int, int] = {}
     # The largest source's own length needs no entry, and nor does one that no piece is long enough for.

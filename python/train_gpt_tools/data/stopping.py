@@ -49,7 +49,7 @@ def _end_token(vocabulary: Vocabulary) -> int | None:
 def _has_own_row(model: str, token: int) -> bool:
     """Whether the model's head tells the token from all others.
 
-    Only a folder that the user names is looked into. The result must not depend on what the hub's cache happens to hold.
+    Only a folder that the user names is looked into. The result must not depend on what the hub's cache holds.
     """
     try:
         tensors = open_weights(model) if any(Path(model).glob("*.safetensors")) else {}
@@ -67,7 +67,7 @@ def _has_own_row(model: str, token: int) -> bool:
 
 
 def _ending_answers_with(tokenizer: Any, old: str, new: str) -> tokenizer_files.Templates:
-    """The tokenizer's templates, each wrapped in Jinja that puts `new` for `old` at the end of the assistant's turns."""
+    """Each of its templates, wrapped in Jinja that puts `new` for `old` at the end of the assistant's turns."""
     question, prompt = render(tokenizer, [QUESTION], False), render(tokenizer, [QUESTION], True)
     header = prompt.removeprefix(question).strip().partition("\n")[0] if prompt.startswith(question) else ""
     header, old, new = (json.dumps(text, ensure_ascii=False) for text in (header, old, new))
@@ -89,7 +89,7 @@ def settle_end_of_turn(vocabulary: Vocabulary, for_lora: bool) -> tuple[int, lis
     if tokenizer.eos_token is None and usual is not None:
         tokenizer.eos_token = spell(usual)
     token = _end_token(vocabulary)
-    is_new = bool(vocabulary.config and vocabulary.stops) and token not in vocabulary.stops
+    is_new = bool((vocabulary.config or for_lora) and vocabulary.stops) and token not in vocabulary.stops
     if token is None or (is_new and (for_lora or not _has_own_row(vocabulary.name, token))):
         ending = _ending(tokenizer).strip() if token is None else spell(token)
         if usual is not None and ending:

@@ -11,7 +11,7 @@ from train_gpt_tools.models import hub, tokenizer_files
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 OUR_RECORD = "train_gpt_export.json"  # In an adapter that train_gpt has exported.
-ADAPTER_FILES = (hub.ADAPTER_CONFIG, *WEIGHT_FILES, OUR_RECORD, *tokenizer_files.PATTERNS)
+FETCHED_FILES = (hub.ADAPTER_CONFIG, *WEIGHT_FILES, OUR_RECORD, *tokenizer_files.PATTERNS)
 SETTINGS_FILES = ("config.json", hub.ADAPTER_CONFIG, *tokenizer_files.PATTERNS)
 
 
@@ -62,21 +62,21 @@ def _end_token_id(folder: Path) -> int | None:
 
 
 def _lay_over(base: Path, adapter: Path, target: Path) -> None:
-    """Makes the one tokenizer of the two. That is the adapter's or, if it has only some settings, the base's with those."""
+    """Makes one tokenizer: the adapter's or, if that has only some settings, the base's with those."""
     hub.copy_files(base, target, ("config.json", tokenizer_files.GENERATION))
-    is_whole = tokenizer_files.has_tokenizer(adapter)
-    if not is_whole:
+    if not tokenizer_files.has_tokenizer(adapter):
         tokenizer_files.copy_tokenizer(base, target)
     hub.copy_files(adapter, target, tokenizer_files.NAMES)
-    templates = tokenizer_files.templates_in(adapter)
-    tokenizer_files.write_templates(target, templates if templates or is_whole else tokenizer_files.templates_in(base))
+    tokenizer_files.write_templates(target, tokenizer_files.templates_in(adapter) or tokenizer_files.templates_in(base))
 
     # Other trainers save no generation settings with an adapter. Their tokenizer alone says how its answers end.
     has_settings = (adapter / tokenizer_files.GENERATION).is_file()
-    if has_settings or not any((adapter / name).is_file() for name in tokenizer_files.NAMES):
+    if has_settings or not any(
+        (adapter / name).is_file() for name in (tokenizer_files.CONFIG, "special_tokens_map.json")
+    ):
         return
     stops = tokenizer_files.stops_in(target)
-    if (token := _end_token_id(target)) is not None and token not in stops and token != _end_token_id(base):
+    if (token := _end_token_id(target)) is not None and token not in stops:
         tokenizer_files.write_stops(target, [token, *stops], hub.settings_in(target, "config.json"))
 
 
@@ -89,7 +89,7 @@ def open_named(model: str, adapter: str | None) -> Named:
         model, folder = _base_of(adapter, folder)
     if (folder / hub.ADAPTER_CONFIG).is_file():
         raise BadInput(f"{model} holds a PEFT adapter itself, so it cannot be the base of {adapter}. Name a model.")
-    adapter_folder = hub.folder_with(adapter, ADAPTER_FILES)
+    adapter_folder = hub.folder_with(adapter, FETCHED_FILES)
     if not (adapter_folder / hub.ADAPTER_CONFIG).is_file():
         raise BadInput(f"--adapter {adapter} has no {hub.ADAPTER_CONFIG}. Name an adapter, such as RUN/adapter.")
     _refuse_mlx(adapter, adapter_folder)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from train_gpt_tools.command import BadInput
 from train_gpt_tools.models import hub
 
 BATCH_PROMPTS = 16
@@ -18,6 +19,15 @@ class Request(NamedTuple):
 class Answer(NamedTuple):
     tokens: list[int]  # Without the one that it stopped on.
     has_stopped: bool
+
+
+def require_rows(model: Any, tokens: list[int]) -> None:
+    """An adapter's tokenizer may have added tokens for which nobody saved an embedding."""
+    if (largest := max(tokens)) >= model.config.vocab_size:
+        raise BadInput(
+            f"the text has token {largest}, for which the model has no row: it has {model.config.vocab_size:,}. "
+            "Its tokenizer adds tokens whose embeddings were not saved."
+        )
 
 
 def _batches(requests: Iterable[Request], context: int) -> Iterator[list[Request]]:
@@ -45,6 +55,7 @@ def greedy_answers(model: Any, requests: Iterable[Request]) -> Iterator[Answer]:
     settings: Any = GenerationConfig
     model.generation_config = settings(eos_token_id=stops or None, pad_token_id=0)
     for batch in _batches(requests, getattr(model.config, "max_position_embeddings", sys.maxsize // 2)):
+        require_rows(model, [max(request.prompt) for request in batch])
         width = max(len(request.prompt) for request in batch)
         padded = [[0] * (width - len(request.prompt)) + request.prompt for request in batch]
         mask = [[0] * (width - len(request.prompt)) + [1] * len(request.prompt) for request in batch]

@@ -19,10 +19,10 @@ from train_gpt_tools.command import BadInput, shell_words
 from train_gpt_tools.models import (
     adapters,
     hub,
-    plain_adapter,
     hugging_face_model,
     llama_model,
     llmc_model,
+    plain_adapter,
     tokenizer_files,
 )
 from train_gpt_tools.models.gpt2 import Model

@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def open_contenders(arguments: argparse.Namespace, scratch: Path) -> list[Contender]:
     contenders: list[Contender] = []
-    lender = (arguments.tokenizer, None) if arguments.tokenizer else None
+    lender: tuple[str, str | None] | None = (arguments.tokenizer, None) if arguments.tokenizer else None
     for name, adapter in ((arguments.model, arguments.adapter), (arguments.against, arguments.against_adapter)):
         if name is None:
             continue

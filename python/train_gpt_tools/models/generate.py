@@ -22,6 +22,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import transformers
 
 from train_gpt_tools.models import adapters
+from train_gpt_tools.models.answering import require_rows
 from train_gpt_tools.models.loading import load
 
 
@@ -51,6 +52,7 @@ def write_continuation(model: Any, tokenizer: Any, tokens: list[int], arguments:
     context = getattr(model.config, "max_position_embeddings", sys.maxsize)
     if len(tokens) >= context:
         raise BadInput(f"the prompt has {len(tokens):,} tokens, and the model's context is {context:,}. Shorten it.")
+    require_rows(model, tokens)
     sampling = {}
     if arguments.temperature is not None:
         sampling = {"do_sample": arguments.temperature > 0, "temperature": arguments.temperature or None}

@@ -13,7 +13,7 @@ from train_gpt_tools.command import BadInput, gist, shell_words
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import transformers
 
-from train_gpt_tools.models import adapters, plain_adapter, hub, tokenizer_files
+from train_gpt_tools.models import adapters, hub, plain_adapter, tokenizer_files
 
 
 def _with_adapter(model: Any, adapter: Path, named: adapters.Named) -> Any:
@@ -64,6 +64,7 @@ def load_model(named: adapters.Named) -> Any:
     try:
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(named.base, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # It passes on the errors of the libraries under it.
+        adapters.refuse_quantised_base(named, lambda base: f"{shell_words(base, '--adapter', named.adapter)} as MODEL")
         raise BadInput(f"{named.base} could not be loaded: {gist(error)}.") from None
     if named.adapter:
         model = _with_adapter(model, named.adapter, named)

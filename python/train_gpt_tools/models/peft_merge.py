@@ -11,17 +11,26 @@ from train_gpt_tools.staging import staged
 MOST_DIFFERENCE = 1e-3  # Between the logits before and after, as a share of the largest.
 
 
-def _untie(model: Any) -> None:
-    """PEFT would merge the head's adapter into the token table too, since the two are one tensor."""
+def _own_copy(layer: Any) -> None:
     import torch
 
+    if "weight" in dict(layer.named_parameters(recurse=False)):
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+
+
+def _merged(adapted: Any) -> Any:
+    """If the head or the token table is adapted, the two can no longer be one tensor."""
+    import torch
+
+    model = adapted.get_base_model()
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if isinstance(head, torch.nn.Linear) and isinstance(table, torch.nn.Embedding):
-        return  # Neither is adapted.
-    plain = getattr(head, "base_layer", head)
-    if "weight" in plain._parameters:
-        plain.weight = torch.nn.Parameter(plain.weight.detach().clone())
+        return adapted.merge_and_unload()
     model.config.tie_word_embeddings = False
+    _own_copy(getattr(head, "base_layer", head))  # Or PEFT would merge the adapter of each into both.
+    merged = adapted.merge_and_unload()
+    _own_copy(merged.get_output_embeddings())  # PEFT may have tied them again, and only one would be saved.
+    return merged
 
 
 def merge(named: adapters.Named, out: Path, export_type: str) -> None:
@@ -34,9 +43,8 @@ def merge(named: adapters.Named, out: Path, export_type: str) -> None:
     tokens = torch.arange(8)[None]
     with torch.no_grad():
         before = model(input_ids=tokens).logits
-        _untie(model.get_base_model())
         try:
-            merged = model.merge_and_unload()
+            merged = _merged(model)
         except Exception as error:  # Each kind of adapter has errors of its own.
             raise BadInput(f"PEFT cannot merge {named.adapter}: {gist(error)}.") from None
         if not (merged(input_ids=tokens).logits - before).abs().max() <= MOST_DIFFERENCE * before.abs().max():

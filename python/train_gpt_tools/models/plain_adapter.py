@@ -31,14 +31,8 @@ HARMLESS = (
 VARIANTS = (
     *("bias", "init_lora_weights", "use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save"),
     *("rank_pattern", "alpha_pattern", "trainable_token_indices", "target_parameters", "layer_replication"),
-    *(
-        "alora_invocation_tokens",
-        "megatron_config",
-        "velora_config",
-        "monteclora_config",
-        "arrow_config",
-        "kasa_config",
-    ),
+    *("alora_invocation_tokens", "megatron_config", "velora_config", "monteclora_config"),
+    *("arrow_config", "kasa_config"),
 )
 PLAIN = {
     "peft_type": ("LORA",),
@@ -54,8 +48,8 @@ def open_tensors(adapter: Path) -> dict[str, Stored]:
     tensors = weight_files.tensors_in(path)
     if not tensors or any(math.prod(tensor.shape) == 0 for tensor in tensors.values()):
         raise BadInput(
-            f"{path} has {'tensors of size 0' if tensors else 'no tensors'}. A trainer with ZeRO-3 or FSDP saves that if "
-            "it has not gathered the weights. Save the adapter again from that run's checkpoint."
+            f"{path} has {'tensors of size 0' if tensors else 'no tensors'}. A trainer with ZeRO-3 or FSDP saves that "
+            "if it has not gathered the weights. Save the adapter again from that run's checkpoint."
         )
     return tensors
 
@@ -77,6 +71,9 @@ def _plain_config(named: adapters.Named, adapter: Path) -> dict[str, Any]:
     config, path = hub.settings_in(adapter, hub.ADAPTER_CONFIG), adapter / hub.ADAPTER_CONFIG
     if "peft_type" not in config:
         raise BadInput(f'{path} has no "peft_type", so PEFT did not write it.')
+    if "num_virtual_tokens" in config:
+        kind = json.dumps(config["peft_type"])
+        raise BadInput(f'{path} has "peft_type": {kind}. A learned prompt is no LoRA, and cannot be merged.')
     for key in (*PLAIN, *VARIANTS):
         if config.get(key) and config[key] not in PLAIN.get(key, ()):
             raise _not_plain(named, f'{path} has "{key}": {json.dumps(config[key])[:80]}')
@@ -90,8 +87,14 @@ def _is_copy(tensor: Stored, original: Stored) -> bool:
     if len(tensor.shape) != 2 or tensor.shape[1:] != original.shape[1:]:
         return False
     values, base = tensor.read(), original.read()
-    bands = (slice(row, min(row + 4096, len(values))) for row in range(0, len(values), 4096))
-    return all(np.array_equal(values[band], base[band].astype(np.float32).astype(values.dtype)) for band in bands)
+    bands = [slice(row, min(row + 4096, len(values))) for row in range(0, len(values), 4096)]
+
+    def is_rounded_to(kind: str) -> bool:
+        rounded = (base[band].astype(np.float32).astype(weight_files.dtype_of(kind)) for band in bands)
+        pairs = zip(bands, rounded, strict=True)
+        return all(np.array_equal(values[band].astype(np.float32), rows.astype(np.float32)) for band, rows in pairs)
+
+    return any(map(is_rounded_to, weight_files.TYPES))
 
 
 def _require_copies(named: adapters.Named, tables: dict[str, Stored]) -> None:
@@ -104,9 +107,8 @@ def _require_copies(named: adapters.Named, tables: dict[str, Stored]) -> None:
     if not base:
         raise BadInput(f"{named.base} has no token table, so it is no model that train_gpt reads.")
     for name, tensor in tables.items():
-        original = base.get(name.split(".")[-2]) or next(
-            iter(base.values())
-        )  # A tied model stores only one of the two.
+        # A tied model stores only one of the two.
+        original = base.get(name.split(".")[-2]) or next(iter(base.values()))
         if tensor.shape[:1] > original.shape[:1]:
             rows = f"{tensor.shape[0]:,} rows, where {named.base} has {original.shape[0]:,}"
             raise _not_plain(named, f"{named.adapter} has its own {name}, with {rows}")
@@ -133,4 +135,5 @@ def write_lora(named: adapters.Named, folder: Path, checks_tables: bool) -> None
         if tensor.type not in weight_files.TYPES:
             raise BadInput(f"{named.adapter} stores {name} as {tensor.type}. Only F32, F16 and BF16 can be read.")
     hub.write_settings(folder, hub.ADAPTER_CONFIG, config)
+    hub.copy_files(named.adapter, folder, [adapters.OUR_RECORD])  # Whether its run finished, and over which base.
     weight_files.write_tensors(lora, folder / adapters.WEIGHT_FILES[0])

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from train_gpt_tools.data.shards import COUNTED, Tokens
 from train_gpt_tools.data.vocabulary import Vocabulary
-from train_gpt_tools.models.answering import Request, greedy_answers
+from train_gpt_tools.models.answering import Request, greedy_answers, require_rows
 
 LEAST_ANSWER_TOKENS = 200
 
@@ -59,6 +59,7 @@ def score_tokens(model: Any, records: list[Examples]) -> Score:
     for examples in tqdm(records, "scoring", disable=None, leave=False):
         for example in examples:
             tokens = torch.tensor((example & ~COUNTED).astype(np.int64), device=model.device)
+            require_rows(model, tokens.tolist())
             places = torch.tensor(np.flatnonzero(example[1:] & COUNTED), device=model.device)
             with torch.inference_mode():
                 logits = model(input_ids=tokens[None, :-1], logits_to_keep=places, use_cache=False).logits[0].float()

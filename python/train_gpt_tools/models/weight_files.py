@@ -35,7 +35,7 @@ class Stored:
     read: Callable[[], NDArray[Any]]
 
 
-def _dtype(stored_type: str) -> np.dtype[Any]:
+def dtype_of(stored_type: str) -> np.dtype[Any]:
     if stored_type == "BF16":
         import ml_dtypes  # noqa: F401  It teaches NumPy that type. Importing it takes most of a second.
     return np.dtype(TYPES[stored_type])
@@ -47,7 +47,7 @@ def _safetensors_in(path: Path) -> dict[str, Stored]:
         with safetensors.safe_open(path, "np") as file:
             if (stored_type := file.get_slice(name).get_dtype()) not in TYPES:
                 raise BadInput(f"{path} stores {name} as {stored_type}. Only F32, F16 and BF16 can be read.")
-            dtype = _dtype(stored_type)
+            dtype = dtype_of(stored_type)
             return np.asarray(file.get_tensor(name), dtype)
 
     try:
@@ -68,7 +68,7 @@ def _pickled_in(path: Path) -> dict[str, Stored]:
     def read(name: str) -> NDArray[Any]:
         if state[name].dtype not in types:
             raise BadInput(f"{path} stores {name} as {state[name].dtype}. Only fp32, fp16 and bf16 can be read.")
-        return np.asarray(state[name].detach().float().numpy(), _dtype(types[state[name].dtype]))
+        return np.asarray(state[name].detach().float().numpy(), dtype_of(types[state[name].dtype]))
 
     try:
         # weights_only keeps the file from running code. Only the newer, zipped form can be mapped.
@@ -137,11 +137,11 @@ def write_weights(tensors: dict[str, Stored], config: dict[str, Any], folder: Pa
 def write_tensors(tensors: dict[str, Stored], path: Path) -> None:
     """The safetensors library writes only from a whole model in memory, so we lay the file out ourselves."""
     # The widest types go first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda entry: -_dtype(entry[1].type).itemsize)
+    ordered = sorted(tensors.items(), key=lambda entry: -dtype_of(entry[1].type).itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in ordered:
-        begin, end = end, end + _dtype(tensor.type).itemsize * math.prod(tensor.shape)
+        begin, end = end, end + dtype_of(tensor.type).itemsize * math.prod(tensor.shape)
         header[name] = {"dtype": tensor.type, "shape": tensor.shape, "data_offsets": [begin, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -10,7 +10,7 @@ from typing import Any
 
 from train_gpt_tools.command import BadInput, shell_words, spelled
 from train_gpt_tools.data import batches, inputs
-from train_gpt_tools.models import adapters, hub, hugging_face_model, weight_files, tokenizer_files
+from train_gpt_tools.models import adapters, hub, hugging_face_model, tokenizer_files, weight_files
 from train_gpt_tools.runs import start_weights
 from train_gpt_tools.runs.finetune_arguments import Arguments
 from train_gpt_tools.runs.finetune_folder import own_folder

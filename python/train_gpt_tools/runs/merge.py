@@ -43,7 +43,10 @@ def merge(named: adapters.Named, out: Path, export_type: str) -> int:
         adapter = start_weights.readable_adapter(named, lambda: nullcontext(scratch / "adapter"))
         flags = ["--adapter", adapter, *ONLY_EXPORT, "--out", scratch / "run"]
         base = hub.folder_with(named.base, adapters.SETTINGS_FILES)
-        launch.plan(["--model", base, *flags])  # An adapter that does not fit is refused before the download.
+        try:
+            launch.plan(["--model", base, *flags])  # An adapter that does not fit is refused before the download.
+        except BadInput as error:
+            raise BadInput(str(error).replace(str(adapter), str(named.adapter))) from None
         weight_files.fetch_weights(named.base)
         if not start_weights.is_readable(base):
             base = start_weights.converted(named.base, lambda: nullcontext(scratch / "base"))

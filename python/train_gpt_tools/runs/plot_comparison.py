@@ -35,9 +35,8 @@ def color_of(index: int) -> str:
 
 
 def draw_legend(axes: Any, place: str) -> None:
-    """Left to itself, matplotlib would pass over a label that begins with an underscore."""
     lines = [line for line in axes.get_lines() if line.get_gid() == LABELLED]
-    axes.legend(lines, [line.get_label() for line in lines], loc=place)
+    parts.draw_legend(axes, lines, [line.get_label() for line in lines], loc=place)
 
 
 def draw_losses(axes: Any, runs: list[Run]) -> None:

@@ -39,6 +39,13 @@ def rows_of_figure(heights: list[float]) -> tuple[Any, Any]:
     return figure, figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
 
 
+def draw_legend(axes: Any, lines: list[Any], labels: list[str], **style: Any) -> None:
+    """The labels are set afterwards, because matplotlib passes over one that begins with an underscore."""
+    legend = axes.legend(lines, [" "] * len(lines), **style)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
 def small_panels(runs: list[Run], losses: dict[str, list[Curve]]) -> dict[str, list[Curve]]:
     """By title, each run's curve, with `losses` first. A panel for which no run has a value is left out."""
     panels = losses | {title: [run.curve(name) for run in runs] for title, name in FIELDS.items()}

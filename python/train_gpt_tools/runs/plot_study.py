@@ -44,7 +44,8 @@ def draw_legend(axes: Any, places: list[Place]) -> None:
         loss = "" if place.loss is None else f"{place.loss:.4f}  "
         return loss + place.run.short_label + (f"  (data {place.data})" if names_data and place.data else "")
 
-    axes.legend(
+    parts.draw_legend(
+        axes,
         [Line2D([], [], linewidth=2, **style_of(place.index)) for place in places],
         [entry(place) for place in places],
         title="Last losses, on different data" if names_data else None,
