@@ -24,7 +24,7 @@ std::string all_text(std::initializer_list<fs::path> places) {
 
 // The first group of each match, in the README, CONTRIBUTING.md and docs/.
 std::vector<std::string> in_docs(const char* pattern) {
-  const std::regex expression(pattern), others("lm[_-]eval|pip download|convert_hf_to_gguf|llama-cli|scancel --");
+  const std::regex expression(pattern), others("lm[_-]eval|pip download|_to_gguf|llama-cli|scancel --");
   std::istringstream docs(all_text({"README.md", "CONTRIBUTING.md", "docs"}));
   std::vector<std::string> found;
   for (std::string line; std::getline(docs, line);) {
