@@ -84,7 +84,7 @@ TokenizerFiles choose_tokenizer_files(const Run& run, bool data_suits_model) {
   const fs::path data = train.is_text() || !data_suits_model ? "" : fs::absolute(train.folder() / ".");
   const fs::path start = has_tokenizer(adapter) ? adapter : model;
   const TokenizerFiles of_model = read_tokenizer_folder(model);
-  const TokenizerFiles at_start = with_generation_settings(read_tokenizer_folder(start), of_model);
+  TokenizerFiles at_start = with_generation_settings(read_tokenizer_folder(start), of_model);
 
   if (run.data.is_new && settings.optimizer.steps > 0 && has_tokenizer(data)) {
     TokenizerFiles of_data = with_generation_settings(read_tokenizer_folder(data), at_start);

@@ -1,6 +1,7 @@
 // What a run scores at each validation: one corpus, or one for each source of a mixture, and perhaps --watch-data.
 #pragma once
 
+#include "src/base/words.h"
 #include "src/data/loader.h"
 #include "src/setup/saved_settings.h"
 
