@@ -23,9 +23,10 @@ class Answer(NamedTuple):
 
 def require_rows(model: Any, tokens: list[int]) -> None:
     """An adapter's tokenizer may have added tokens for which nobody saved an embedding."""
-    if (largest := max(tokens)) >= model.config.vocab_size:
+    rows = model.config.get_text_config().vocab_size  # Some families nest their config.
+    if (largest := max(tokens)) >= rows:
         raise BadInput(
-            f"the text has token {largest}, for which the model has no row: it has {model.config.vocab_size:,}. "
+            f"the text has token {largest}, for which the model has no row: it has {rows:,}. "
             "Its tokenizer adds tokens whose embeddings were not saved."
         )
 

@@ -23,7 +23,8 @@ def _with_adapter(model: Any, adapter: Path, named: adapters.Named) -> Any:
     if (named.folder / tokenizer_files.GENERATION).is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(named.folder)
     # Only the adapter's own tables say how large they are. Rows for its tokenizer's added tokens would be random.
-    if (rows := plain_adapter.table_rows(plain_adapter.open_tensors(adapter))) not in (None, model.config.vocab_size):
+    rows = plain_adapter.table_rows(plain_adapter.open_tensors(adapter))
+    if rows not in (None, model.config.get_text_config().vocab_size):
         model.resize_token_embeddings(rows, mean_resizing=False)
     warnings.filterwarnings("ignore", "Unexpected keyword arguments")  # Other trainers add keys of their own.
     try:
