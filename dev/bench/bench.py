@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Times train_gpt beside PyTorch and TRL. The contenders take turns, so a machine's drift falls on all alike.
 
-    CPU cases   tiny, tiny-8 (on 8 ranks), d12, llama:135m, scaling (train_gpt alone, at ten times the work),
-                finetune (an epoch of conversations on a pretrained model, which is downloaded),
+    CPU cases   tiny, tiny-8 (on 8 ranks), d12, llama:135m, d12-1 and llama:135m-1 (on one rank, in fp32 and bf16),
+                scaling (train_gpt alone, at ten times the work),
+                finetune (an epoch of conversations on a pretrained model, which is downloaded, in fp32 and bf16),
                 lora (the same, with adapters of rank 16)
     GPU cases   d12, d48, llama:1b, in bf16 on every visible GPU
 
@@ -57,7 +58,8 @@ def machine_without_torch(device: str) -> Machine:
     return Machine(names.stdout.partition("\n")[0], gpus)
 
 
-def run_once(contender: Contender, ranks: int, flags: list[str], out: Path) -> Run:
+def run_once(contender: Contender, ranks: int, on_gpu: bool, out: Path) -> Run:
+    flags = ["--device", "cuda" if on_gpu else "cpu", "--precision", "bf16" if on_gpu else contender.precision]
     if contender.mode:
         twin_flags = [*flags, "--implementation", "plain", *contender.form.flags()]
         return run_twin(contender.recipe, contender.mode, ranks, twin_flags, out)
@@ -71,16 +73,15 @@ def run_case(
     out: Path,
     after_first_run: Callable[[Result], None] = lambda _: None,
 ) -> list[Result]:
-    flags = ["--device", "cuda", "--precision", "bf16"] if on_gpu else ["--device", "cpu", "--precision", "fp32"]
     results = [Result(contender) for contender in case.contenders]
     for repeat in range(repeats):
         for result in (result for result in results if not result.failure):
             try:
                 if on_gpu:
                     with GpuMemoryWatch() as watch:
-                        run = run_once(result.contender, case.ranks, flags, out)
+                        run = run_once(result.contender, case.ranks, on_gpu, out)
                 else:
-                    run = run_once(result.contender, case.ranks, flags, out)
+                    run = run_once(result.contender, case.ranks, on_gpu, out)
             except Failure as failure:
                 result.failure = str(failure)
             else:

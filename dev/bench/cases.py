@@ -8,7 +8,7 @@ from pathlib import Path
 from peers import EAGER, Form, Peers
 from recipe import Recipe, named_recipe
 
-CPU_CASES = ("tiny", "tiny-8", "d12", "llama:135m", "scaling", "finetune", "lora")
+CPU_CASES = ("tiny", "tiny-8", "d12", "llama:135m", "d12-1", "llama:135m-1", "scaling", "finetune", "lora")
 CUDA_CASES = ("d12", "d48", "llama:1b")
 PEER_NAMES = {"single": "one process", "ddp": "DDP", "fsdp2": "FSDP2"}
 
@@ -21,6 +21,7 @@ class Contender:
     stage: int = 3
     program: str = ""  # Another train_gpt, such as an earlier release.
     form: Form = EAGER  # A peer's.
+    precision: str = "fp32"  # Of train_gpt on the CPU.
 
     @property
     def is_ours(self) -> bool:
@@ -64,17 +65,26 @@ def against_peers(name: str, recipe: Recipe, ranks: int, untimed_steps: int) -> 
     return Case(f"{name}: {work}, {ranks} rank{'s' * (ranks > 1)}", ranks, untimed_steps, ours + peers)
 
 
+def in_both_precisions(case: Case) -> Case:
+    """For one rank, where the stages do not differ."""
+    ours = [replace(case.contenders[0], name=f"train_gpt, {kind}", precision=kind) for kind in ("fp32", "bf16")]
+    return replace(case, contenders=ours + [peer for peer in case.contenders if peer.mode])
+
+
 def with_rivals(case: Case, against: str, peers: Peers) -> Case:
-    """The other train_gpt runs straight after ours and in the same stage, so that the two meet the same machine."""
-    first, *rest = (contender for contender in case.contenders if contender.is_ours)
-    other = [replace(first, name=f"--against, stage {first.stage}", program=against)] if against else []
+    """The other train_gpt runs straight after each of ours in stage 3, so that the two meet the same machine."""
+    programs = []
+    for ours in (contender for contender in case.contenders if contender.is_ours):
+        programs.append(ours)
+        if against and ours.stage == 3:
+            programs.append(replace(ours, name=ours.name.replace("train_gpt", "--against"), program=against))
     chosen = [
         replace(peer, name=form.title(peer.name), form=form)
         for peer in case.contenders
         if peer.mode
         for form in peers.forms_of(peer.mode)
     ]
-    return replace(case, contenders=[first, *other, *rest, *chosen])
+    return replace(case, contenders=programs + chosen)
 
 
 def scaling(scratch: Path) -> Case:
@@ -104,8 +114,12 @@ def llama(name: str, scratch: Path) -> Recipe:
 def cpu_case(name: str, scratch: Path) -> Case:
     if name == "scaling":
         return scaling(scratch)
-    if name in ("d12", "llama:135m"):
-        model = gpt2(12, 768, scratch) if name == "d12" else llama(name, scratch)
+    size = name.removesuffix("-1")
+    if size in ("d12", "llama:135m"):
+        model = gpt2(12, 768, scratch) if size == "d12" else llama(size, scratch)
+        if name.endswith("-1"):
+            recipe = replace(model, micro_batch=2, seq_len=512, batch_tokens=4 * 2 * 512, steps=2)
+            return in_both_precisions(against_peers(name, recipe, ranks=1, untimed_steps=1))
         recipe = replace(model, micro_batch=2, seq_len=256, batch_tokens=2 * 2 * 256, steps=3)
         return against_peers(name, recipe, ranks=2, untimed_steps=1)
     if name == "tiny-8":

@@ -89,13 +89,16 @@ def local_model(model: str, scratch: Path) -> str:
 
 
 def entries_for(model: str, data: Path, job: Job, peers: Peers) -> list[Entry]:
-    """Ours is the first. TRL holds nothing out, so finetune is told not to."""
+    """TRL holds nothing out, so finetune is told not to."""
     python = f"PYTHON={sys.executable}"
     shared = [model, str(data), *(["--lora-rank", str(job.lora_rank)] if job.lora_rank else [])]
     finetune = [str(SCRIPTS / "finetune.sh"), *shared, "--epochs", "1", "--val-tokens", "0", "--device", "cpu"]
-    entries = [Entry("train_gpt", ["env", python, *finetune])]
-    if job.against:
-        entries.append(Entry("--against", ["env", python, f"TRAIN_GPT={job.against}", *finetune]))
+    entries = []
+    for precision in ("fp32", "bf16"):
+        ours = [*finetune, "--precision", precision]
+        entries.append(Entry(f"train_gpt, {precision}", ["env", python, *ours]))
+        if job.against:
+            entries.append(Entry(f"--against, {precision}", ["env", python, f"TRAIN_GPT={job.against}", *ours]))
     for mode, (name, micro_batch) in TRL_MODES.items():
         batch = ["--micro-batch", str(micro_batch), "--accumulate", str(CONVERSATIONS_A_STEP // micro_batch)]
         for form in peers.forms_of(mode):
@@ -145,4 +148,4 @@ def benchmark(job: Job, peers: Peers, scratch: Path) -> int:
                 print(f"  {entry.name}, run {repeat + 1}: {entry.epochs[-1]:.1f} s", flush=True)
             shutil.rmtree(out, ignore_errors=True)
     print(entry_table(entries), flush=True)
-    return 1 if entries[0].failure else 0
+    return int(any(entry.failure for entry in entries if entry.name.startswith("train_gpt")))

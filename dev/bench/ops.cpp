@@ -4,6 +4,9 @@
 #include <iostream>
 
 #include "dev/bench/prepared_run.h"
+#include "kernels/cpu/device.h"
+#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/team.h"
 #include "src/train/timeline.h"
 
 namespace {
@@ -85,6 +88,22 @@ Cost peak_rates(Device& device, Type type) {
           })};
 }
 
+// On AMX a whole Linear spends much of its time outside the tiles, so it is no floor. This is the tiles' own rate, on
+// packed factors that stay in the nearest cache.
+double tile_rate(Device& device, int threads) {
+  constexpr i64 side = 32, depth = 256, repeats = 2000;
+  cpu::Team team(threads);
+  const auto multiply = [](i64) {
+    const cpu::Multiplier<bf16>& tiles = cpu::best_multiplier(bf16{});
+    const std::vector<bf16> values(side * depth, narrow<bf16>(0.3F));
+    alignas(64) float a[side * depth], b[side * depth], c[side * side];
+    const cpu::Factor<float> packed_a = tiles.pack_a(a, {values.data(), depth}, side, depth);
+    const cpu::Panels packed_b = tiles.pack_b(b, {values.data(), side}, depth, side);
+    for (i64 repeat = 0; repeat < repeats; ++repeat) tiles.gemm(c, side, packed_a, packed_b, {side, side, depth});
+  };
+  return 2.0 * side * side * depth * repeats * threads / best_seconds(device, [&] { team.each(threads, multiply); });
+}
+
 void benchmark(PreparedRun& run) {
   Device& device = run.trainer.device;
   run.trainer.step(1, run.loader);  // This one warms up.
@@ -108,7 +127,9 @@ void benchmark(PreparedRun& run) {
   }
   for (const Timeline::Span& span : timeline.spans) costs[span.name].seconds += span.seconds;
 
-  const Cost peak = peak_rates(device, run.settings.sharding.weight_type());
+  const Type type = run.settings.sharding.weight_type();
+  Cost peak = peak_rates(device, type);
+  if (device.is_host() && cpu_unit(type).name == "AMX") peak.flops = tile_rate(device, run.run.placement.threads);
   if (run.trainer.comm.rank() != 0) return;
   std::cout << run.backend.description << "\nmatmul " << fixed(peak.flops / 1e9, 0) << " GFLOP/s, copy "
             << fixed(peak.bytes / 1e9, 1) << " GB/s\n\n"

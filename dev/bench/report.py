@@ -32,9 +32,10 @@ class Machine:
         return next((peak for part, peak in GPU_PEAKS.items() if part in self.name), None)
 
     def describe(self) -> str:
-        hardware = f"{self.gpus} x {self.name}, bf16" if self.gpus else f"{self.name}, fp32"
+        hardware = f"{self.gpus} x {self.name}, bf16" if self.gpus else self.name
+        kind = "bf16" if self.gpus else "fp32"
         rates = ", ".join(f"{rate / 1e9:,.0f} by {how}" for how, rate in self.matmul_rates.items())
-        return f"{hardware}, PyTorch {self.torch}. Matmul GFLOP/s: {rates}." if self.torch else f"{hardware}."
+        return f"{hardware}, PyTorch {self.torch}. Matmul GFLOP/s in {kind}: {rates}." if self.torch else f"{hardware}."
 
 
 @dataclass
@@ -108,7 +109,8 @@ def peer_table(results: list[Result], machine: Machine) -> str:
     finished = [result for result in results if not result.failure]
     peers = [(result.contender.form, result.speed) for result in finished if result.contender.mode]
     fsdp2 = next((result for result in finished if result.contender.mode == "fsdp2"), None)
-    other = next((result.speed for result in finished if result.contender.program), None)
+    others = {result.contender.precision: result.speed for result in finished if result.contender.program}
+    ours = {result.contender.precision: result.speed for result in finished if result.contender.is_ours}
     best_rate = max(machine.matmul_rates.values(), default=None)
 
     # A column appears only if there is something to compare with.
@@ -116,8 +118,10 @@ def peer_table(results: list[Result], machine: Machine) -> str:
         ("tokens/s", lambda r: f"{r.speed:,.0f}"),
         ("spread", lambda r: spread(r.step_seconds)),
     ]
-    if other:
-        columns.append(("/ against", lambda r: ratio(r.speed, other)))
+    if len(ours) > 1:
+        columns.append(("/ our fp32", lambda r: ratio(r.speed, ours["fp32"])))
+    if others:
+        columns.append(("/ against", lambda r: ratio(r.speed, others.get(r.contender.precision))))
     for heading, best in best_of_each_form(peers).items():
         columns.append((heading, partial(speed_over, best)))
     if fsdp2:

@@ -7,7 +7,7 @@ set -uo pipefail
 tests=$(cd "$BUILD/tests" && pwd)
 read -ra launch <<< "$LAUNCH"
 BUILT_TRAIN_GPT=$(cd "$BIN" && pwd)/train_gpt
-export LAUNCH BUILT_TRAIN_GPT FAULTS=$tests/faults.so
+export LAUNCH BUILT_TRAIN_GPT FAULTS=$tests/faults.so AMX_STAND_IN=$tests/amx_stand_in.so
 export GTEST_COLOR=no  # Open MPI gives its ranks a terminal, and colours would hide the counts.
 logs=$tests/logs/$1
 rm -rf "$logs" && mkdir -p "$logs" || exit
@@ -71,6 +71,10 @@ cpu() {
   check "the same bits on 1 to 9 ranks" on 9 "$tests/engine_test" --gtest_filter='SameBits.*'
   check "the build's scripts" dev/tests/build/run.sh
   check "operations, data, plans and readers" "$tests/unit_test" --gtest_filter='-cuda/*'
+  if [[ -f $AMX_STAND_IN ]]; then
+    check "operations on AMX, or on its stand-in" env LD_PRELOAD="$AMX_STAND_IN" EXPECT_AMX=1 "$tests/unit_test" \
+      --gtest_filter='Bf16Product.*:cpu/*Linear*:cpu/*Multiply*:cpu/*Attention*'
+  fi
   # UCX's memory hooks crash under ThreadSanitizer, which also needs addresses that are not randomised.
   UCX_MEM_EVENTS=no TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0" check "engine under ThreadSanitizer" \
     on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter="$ordering_tests"

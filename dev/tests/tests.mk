@@ -43,13 +43,17 @@ $(T)/process_test: $(call objects,dev/tests/process) $(CPU_ONLY)
 	$(call step,link) $(LINK) -lgtest_main $(GTEST)
 $(T)/faults.so: dev/tests/process/faults.cpp
 	$(call step,compile) $(CXX) -std=c++20 $(WARNINGS) -shared -fPIC $< -o $@ -ldl
+# A machine without AMX tests its instructions on a stand-in, which needs x86 with FMA.
+AMX_STAND_IN := $(if $(shell grep -s -m 1 '^flags.* fma ' /proc/cpuinfo),$(T)/amx_stand_in.so)
+$(T)/amx_stand_in.so: dev/emulator/amx/stand_in.cpp
+	$(call step,compile) $(CXX) -std=c++20 $(WARNINGS) -O3 -mfma -ffp-contract=off -shared -fPIC $< -o $@ -ldl
 
 RACE_GROUPS := kernels/cpu src/fsdp src/comm src/train
 $(eval $(call variant_rule,tsan,-O1 -g1 -fsanitize=thread))
 $(T)/engine_test_tsan: $(call variant,tsan,$(RACE_GROUPS)) $(ENGINE_TESTS) $(filter-out $(call objects,$(RACE_GROUPS)),$(CPU_ONLY))
 	$(call step,link) $(LINK) $(GTEST) -fsanitize=thread
 
-cpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(addprefix $(T)/,train_gpt unit_test engine_test engine_test_tsan process_test faults.so)
+cpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(addprefix $(T)/,train_gpt unit_test engine_test engine_test_tsan process_test faults.so) $(AMX_STAND_IN)
 
 # ---- On the emulator: the unchanged CUDA backend, compiled by the host compiler, under UBSan. ----
 

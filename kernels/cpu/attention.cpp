@@ -8,6 +8,8 @@
 // The scores of a tile are (keys, queries), the transpose of the textbook's. A query then has a lane of a vector to
 // itself, and its maximum and its sum are taken down a column, for all 32 queries at once.
 //
+// In bf16, p is rounded to bf16 before its product with v, as it is on a GPU, and so is its gradient in backward.
+//
 // Each conversation of a packed sequence is treated as a sequence of its own, so nothing is computed between them.
 #include <vector>
 
@@ -56,38 +58,52 @@ void mask(float* diagonal, i64 queries) {
   }
 }
 
+// Where values that were computed in fp32 go, to be a factor of the next product. In fp32 they stay where they are.
+template <class Value>
+Value* place_for_factor(float* computed, float* elsewhere) {
+  return reinterpret_cast<Value*>(std::is_same_v<Value, float> ? computed : elsewhere);
+}
+
 template <class Value>
 void forward_head(const Attention& op, const Span& span, i64 head) {
-  const i64 T = span.length, D = op.shape.D, C = op.out.cols, W = op.qkv.cols, size = packed_size(T, D);
+  const i64 T = span.length, D = op.shape.D, C = op.out.cols, W = op.qkv.cols;
+  const i64 size = packed_size(T, D), scores_size = packed_size(T, tile), tile_size = packed_size(tile, D);
   const float scale = 1 / std::sqrt(static_cast<float>(D));
   const Head at(op.shape, span, head);
   const Value* qkv = op.qkv.as<Value>();
+  const Multiplier<Value>& unit = best_multiplier(Value{});
 
-  float *k = scratch(2 * size + tile * (T + 2 * D)), *v_panels = k + size;  // (T, D) each
-  float* p = v_panels + size;                                               // (keys, tile)
-  float *q_panels = p + tile * T, *out = q_panels + tile * D;               // (D, tile) and (tile, D)
-  convert(k, D, qkv + at.k, W, T, D);
-  const Panels v = pack<Value>(v_panels, {qkv + at.v, W}, T, D);
+  float* packed = scratch(2 * size + 3 * scores_size + 2 * tile_size);      // k and v, (T, D) each
+  float *scores = packed + 2 * size, *p_spare = scores + scores_size;       // (keys, tile) each
+  Value* p = place_for_factor<Value>(scores, p_spare + scores_size);        // (keys, tile)
+  float *q_panels = scores + 3 * scores_size, *out = q_panels + tile_size;  // (D, tile) and (tile, D)
+  const Factor<float> k = unit.pack_a(packed, {qkv + at.k, W}, T, D);
+  const Panels v = unit.pack_b(packed + size, {qkv + at.v, W}, T, D);
 
   for (i64 first = 0; first < T; first += tile) {
     const i64 queries = std::min(tile, T - first), keys = first + queries;
-    gemm(p, tile, {k, D}, pack<Value>(q_panels, {qkv + at.q + first * W, W, true}, D, queries), {keys, queries, D});
-    mask(p + first * tile, queries);
+    const Panels q = unit.pack_b(q_panels, {qkv + at.q + first * W, W, true}, D, queries);
+    unit.gemm(scores, tile, k, q, {keys, queries, D});
+    mask(scores + first * tile, queries);
 
     // The softmax. Subtracting the largest score changes no probability, and keeps exp from overflowing.
     float largest[tile], sums[tile] = {};
-    std::copy_n(p, tile, largest);
-    for (const float* row = p; row < p + keys * tile; row += tile) {
+    std::copy_n(scores, tile, largest);
+    for (i64 row = 0; row < keys * tile; row += tile) {
 #pragma omp simd
-      for (i64 i = 0; i < tile; ++i) largest[i] = larger(largest[i], row[i]);
+      for (i64 i = 0; i < tile; ++i) largest[i] = larger(largest[i], scores[row + i]);
     }
-    for (float* row = p; row < p + keys * tile; row += tile) {
+    for (i64 row = 0; row < keys * tile; row += tile) {
 #pragma omp simd
-      for (i64 i = 0; i < tile; ++i) sums[i] += row[i] = exp_nonpositive((row[i] - largest[i]) * scale);
+      for (i64 i = 0; i < tile; ++i) {
+        const float odds = exp_nonpositive((scores[row + i] - largest[i]) * scale);
+        sums[i] += odds;
+        p[row + i] = narrow<Value>(odds);
+      }
     }
 
     // Dividing by the sum comes last, where a query has D values and not one for each key.
-    gemm(out, D, {p, tile, true}, v, {queries, D, keys});
+    unit.gemm(out, D, unit.readable_a(p_spare, {p, tile, true}, queries, keys), v, {queries, D, keys});
     for (i64 i = 0; i < queries; ++i) {
       Value* result = op.out.as<Value>() + at.out + (first + i) * C;
       const float inverse = 1 / sums[i];
@@ -109,19 +125,24 @@ void forward_head(const Attention& op, const Span& span, i64 head) {
 // All the query heads of a group add to the same d_k and d_v, so one task takes them, in rising order.
 template <class Value>
 void backward_group(const AttentionBackward& op, const Span& span, i64 group) {
-  const i64 T = span.length, D = op.shape.D, C = op.out.cols, W = op.qkv.cols, size = packed_size(T, D);
+  const i64 T = span.length, D = op.shape.D, C = op.out.cols, W = op.qkv.cols;
+  const i64 size = packed_size(T, D), scores_size = packed_size(T, tile), tile_size = packed_size(tile, D);
   const i64 heads = op.shape.H / op.shape.K;
   const float scale = 1 / std::sqrt(static_cast<float>(D));
   const Head shared(op.shape, span, group * heads);
   const Value* qkv = op.qkv.as<Value>();
+  const Multiplier<Value>& unit = best_multiplier(Value{});
 
-  float* k = scratch(5 * size + 2 * tile * T + packed_size(tile, D));
-  float *v = k + size, *k_panels = v + size, *d_k = k_panels + size, *d_v = d_k + size;  // (T, D) each
-  float *p = d_v + size, *d_s = p + tile * T;                                            // (keys, tile) each
-  float* spare = d_s + tile * T;  // For one (tile, D) matrix at a time.
-  convert(k, D, qkv + shared.k, W, T, D);
-  convert(v, D, qkv + shared.v, W, T, D);
-  const Panels packed_k = pack<float>(k_panels, {k, D}, T, D);
+  float* packed = scratch(5 * size + 5 * scores_size + tile_size);  // k, v and k again, (T, D) each
+  float *d_k = packed + 3 * size, *d_v = d_k + size;                // (T, D) each
+  float *scores = d_v + size, *d_p = scores + scores_size;          // (keys, tile) each, as are the next three
+  Value* p = place_for_factor<Value>(scores, d_p + scores_size);
+  Value* d_scores = place_for_factor<Value>(d_p, d_p + 2 * scores_size);
+  float* a_spare = d_p + 3 * scores_size;
+  float* spare = a_spare + scores_size;  // For one (tile, D) matrix at a time.
+  const Factor<float> k = unit.pack_a(packed, {qkv + shared.k, W}, T, D);
+  const Factor<float> v = unit.pack_a(packed + size, {qkv + shared.v, W}, T, D);
+  const Panels k_panels = unit.pack_b(packed + 2 * size, {qkv + shared.k, W}, T, D);
   std::fill_n(d_k, 2 * size, 0.F);
 
   for (i64 head = group * heads; head < (group + 1) * heads; ++head) {
@@ -136,20 +157,24 @@ void backward_group(const AttentionBackward& op, const Span& span, i64 group) {
       for (i64 i = 0; i < queries; ++i)
         deltas[i] = sum_of(D, [&](i64 d) { return widen(d_out[i * C + d]) * widen(out[i * C + d]); });
 
-      gemm(p, tile, {k, D}, pack<Value>(spare, {q, W, true}, D, queries), {keys, queries, D});
-      mask(p + first * tile, queries);
-      gemm(d_s, tile, {v, D}, pack<Value>(spare, {d_out, C, true}, D, queries), {keys, queries, D});
+      unit.gemm(scores, tile, k, unit.pack_b(spare, {q, W, true}, D, queries), {keys, queries, D});
+      mask(scores + first * tile, queries);
+      unit.gemm(d_p, tile, v, unit.pack_b(spare, {d_out, C, true}, D, queries), {keys, queries, D});
       for (i64 row = 0; row < keys * tile; row += tile) {
 #pragma omp simd
         for (i64 i = 0; i < tile; ++i) {
-          p[row + i] = exp_nonpositive(p[row + i] * scale - logsumexp[i]);
-          d_s[row + i] = p[row + i] * (d_s[row + i] - deltas[i]) * scale;
+          const float probability = exp_nonpositive(scores[row + i] * scale - logsumexp[i]);
+          p[row + i] = narrow<Value>(probability);
+          d_scores[row + i] = narrow<Value>(probability * (d_p[row + i] - deltas[i]) * scale);
         }
       }
 
-      gemm(d_k, D, {d_s, tile}, pack<Value>(spare, {q, W}, queries, D), {keys, D, queries, true});
-      gemm(d_v, D, {p, tile}, pack<Value>(spare, {d_out, C}, queries, D), {keys, D, queries, true});
-      gemm(spare, D, {d_s, tile, true}, packed_k, {queries, D, keys});
+      unit.gemm(d_k, D, unit.readable_a(a_spare, {d_scores, tile}, keys, queries),
+                unit.pack_b(spare, {q, W}, queries, D), {keys, D, queries, true});
+      unit.gemm(d_v, D, unit.readable_a(a_spare, {p, tile}, keys, queries), unit.pack_b(spare, {d_out, C}, queries, D),
+                {keys, D, queries, true});
+      unit.gemm(spare, D, unit.readable_a(a_spare, {d_scores, tile, true}, queries, keys), k_panels,
+                {queries, D, keys});
       convert(op.d_qkv.as<Value>() + at.q + first * W, W, spare, D, queries, D);
     }
   }

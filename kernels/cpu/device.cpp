@@ -165,4 +165,6 @@ std::unique_ptr<Device> make_cpu_device(int threads) {
 }
 
 bool cpu_fuses() { return cpu::can_fuse; }
-std::string cpu_arithmetic() { return cat("CPU arithmetic ", cpu_arithmetic_version, cpu_fuses() ? "" : " unfused"); }
+std::string cpu_arithmetic(Type type) {
+  return cat("CPU arithmetic ", cpu_arithmetic_version(type), cpu_fuses() ? "" : " unfused");
+}

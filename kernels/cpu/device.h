@@ -8,11 +8,17 @@
 // `threads` share each operation of the compute stream. The calling thread is one of them.
 std::unique_ptr<Device> make_cpu_device(int threads);
 
-// What this build multiplies matrices with, such as "256-bit vectors".
-const char* cpu_matmul_library();
+// The part of the processor that multiplies matrices of some type here.
+struct CpuUnit {
+  std::string name;         // "AMX", or what cpu_vectors says.
+  std::string why_not_amx;  // Empty, unless the processor has AMX for this type and it cannot be used.
+};
+CpuUnit cpu_unit(Type type);
+std::string cpu_vectors();  // Such as "256-bit vectors".
+bool cpu_offers_amx();      // This only asks the system, and tries nothing.
 
-// Builds that give the same name here give the same bits, on any processor. The version must rise with any change that
-// moves a hash in dev/tests/bits/table.txt.
-constexpr int cpu_arithmetic_version = 1;
-std::string cpu_arithmetic();  // Such as "CPU arithmetic 1".
-bool cpu_fuses();              // A build without fused multiply-adds has an arithmetic of its own.
+// Runs whose arithmetic has the same name give the same bits, on any processor and with any unit. After a change that
+// moves a type's hashes in dev/tests/bits/table.txt, its version must rise to a number that neither type has had.
+constexpr int cpu_arithmetic_version(Type type) { return type == Type::bf16 ? 2 : 1; }
+std::string cpu_arithmetic(Type type);  // Such as "CPU arithmetic 1".
+bool cpu_fuses();                       // A build without fused multiply-adds has an arithmetic of its own.

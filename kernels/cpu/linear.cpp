@@ -2,16 +2,13 @@
 //
 // The output of a product is cut into tiles, and a tile is one task. The sum over k is never divided among threads.
 // Within a tile it is taken a slab at a time, so that the packed slab of b stays in the core's own cache while all the
-// tile's rows pass over it. The bias and GELU are applied to a tile as soon as it is finished, while it is still in the
-// cache.
+// tile's rows pass over it, a band at a time. The bias and GELU are applied to a band as soon as it is finished, while
+// it is still in the cache.
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/gemm.h"
 
 namespace cpu {
 namespace {
-
-// A slab of b is then at most 256 KB, and a band of a 24 KB.
-constexpr i64 longest_side = 512, slab_depth = 128, band_rows = 48;
 
 // out (m, n) = scale * a * b + bias, or out += a * b. `gelu` receives GELU(out).
 template <class T>
@@ -25,65 +22,55 @@ struct Matmul {
   float scale = 1;
 };
 
-// gemm() reads a where it lies, if it can. It cannot read bf16, and the column of a wide matrix is slow to walk,
-// because its elements compete for the same few places in the cache. Such a band of rows is copied to `spare`.
+// Turns the finished sums of `n` elements, from (row, col) on, into the output. In fp32 they are the output already.
 template <class T>
-Factor<float> readable(float* spare, Factor<T> a, i64 m, i64 k) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (!a.transposed || a.stride <= longest_side) return a;
-  }
-  if (a.transposed) std::swap(m, k);
-  convert(spare, k, a.data, a.stride, m, k);
-  return {spare, k, a.transposed};
+void finish_row(const Matmul<T>& job, float* sums, i64 row, i64 col, i64 n) {
+  constexpr bool in_place = std::is_same_v<T, float>;
+  const i64 start = row * job.stride + col;
+  if (job.product.add && !in_place) add_row(sums, job.out + start, n);
+  for (i64 j = 0; job.scale != 1 && j < n; ++j) sums[j] *= job.scale;
+  if (job.bias) add_row(sums, job.bias + col, n);
+  if (!in_place) convert(job.out + start, 0, sums, 0, 1, n);
+  if (job.gelu) gelu_row(job.gelu + start, job.out + start, n);
 }
 
-// The (m, n) tile whose corner is at (row, col).
+// The tile whose corner is at (row, col).
 template <class T>
-void multiply_tile(const Matmul<T>& job, i64 row, i64 col, i64 m, i64 n) {
-  const i64 stride = job.stride, depth = job.product.k, corner = row * stride + col;
+void multiply_tile(const Matmul<T>& job, const Blocking& blocking, i64 row, i64 col) {
+  const Multiplier<T>& multiplier = best_multiplier(T{});
+  const i64 m = std::min(blocking.rows, job.product.m - row), n = std::min(blocking.cols, job.product.n - col);
+  const i64 depth = job.product.k, slab_depth = blocking.slab_depth, band_rows = blocking.band_rows;
 
-  // An fp32 tile is summed in place. A bf16 tile is summed in fp32 on the side, and rounded once.
+  // An fp32 tile is summed in place. A bf16 tile is summed in fp32 on the side, and rounded once. If there is only one
+  // slab, its bands take turns in the same few rows. Their padding spreads those rows over the cache.
   constexpr bool in_place = std::is_same_v<T, float>;
-  float* panels = scratch((longest_side + band_rows) * slab_depth + (in_place ? 0 : m * n));
-  float* spare = panels + longest_side * slab_depth;
-  float* sums = in_place ? reinterpret_cast<float*>(job.out + corner) : spare + band_rows * slab_depth;
-  const i64 sums_stride = in_place ? stride : n;
-  if (job.product.add && !in_place) convert(sums, n, job.out + corner, stride, m, n);
+  const i64 sums_stride = in_place ? job.stride : round_up(n, 32) + 16;
+  const i64 sums_rows = in_place || depth > slab_depth ? m : band_rows;
+  const i64 slab_size = packed_size(slab_depth, n), band_size = packed_size(band_rows, slab_depth);
+  float* panels = scratch(slab_size + band_size + (in_place ? 0 : sums_rows * sums_stride));
+  float* spare = panels + slab_size;
+  float* all_sums = in_place ? reinterpret_cast<float*>(job.out + row * job.stride + col) : spare + band_size;
 
   for (i64 first = 0; first < depth; first += slab_depth) {
     const i64 k = std::min(slab_depth, depth - first);
-    const Panels b = pack(panels, job.b.from(first, col), k, n);
+    const Panels b = multiplier.pack_b(panels, job.b.from(first, col), k, n);
     for (i64 band = 0; band < m; band += band_rows) {
       const i64 rows = std::min(band_rows, m - band);
-      gemm(sums + band * sums_stride, sums_stride, readable(spare, job.a.from(row + band, first), rows, k), b,
-           {rows, n, k, first > 0 || job.product.add});
+      float* sums = all_sums + band % sums_rows * sums_stride;
+      multiplier.gemm(sums, sums_stride, multiplier.readable_a(spare, job.a.from(row + band, first), rows, k), b,
+                      {rows, n, k, first > 0 || (in_place && job.product.add)});
+      if (first + k < depth) continue;
+      for (i64 i = 0; i < rows; ++i) finish_row(job, sums + i * sums_stride, row + band + i, col, n);
     }
   }
-
-  for (i64 i = 0; i < m; ++i) {
-    const i64 start = corner + i * stride;
-    for (i64 j = 0; job.scale != 1 && j < n; ++j) sums[i * sums_stride + j] *= job.scale;
-    if (job.bias) add_row(sums + i * sums_stride, job.bias + col, n);
-    if (!in_place) convert(job.out + start, 0, sums + i * n, 0, 1, n);
-    if (job.gelu) gelu_row(job.gelu + start, job.out + start, n);
-  }
-}
-
-// Larger tiles copy their factors less often, but a small product must still feed several threads.
-// Tiles are of about equal size, and start on a whole panel.
-i64 tile_side(i64 length, const Product& whole) {
-  i64 most = whole.m * whole.n * whole.k >= i64{1} << 28 ? longest_side : longest_side / 2;
-  if (std::min({whole.m, whole.n, whole.k}) <= 64) most = 96;  // A thin one, as in LoRA, has little to copy.
-  return round_up(ceil_div(length, ceil_div(length, most)), 32);
 }
 
 template <class T>
 void multiply(Team& team, const Matmul<T>& job) {
-  const i64 m = job.product.m, n = job.product.n, rows = tile_side(m, job.product), cols = tile_side(n, job.product);
-  const i64 across = ceil_div(n, cols);
-  team.each(ceil_div(m, rows) * across, [&](i64 task) {
-    const i64 row = task / across * rows, col = task % across * cols;
-    multiply_tile(job, row, col, std::min(rows, m - row), std::min(cols, n - col));
+  const Blocking blocking = best_multiplier(T{}).blocking(job.product, job.a.transposed, team.threads());
+  const i64 down = ceil_div(job.product.m, blocking.rows), across = ceil_div(job.product.n, blocking.cols);
+  team.each(down * across, [&](i64 task) {
+    multiply_tile(job, blocking, task / across * blocking.rows, task % across * blocking.cols);
   });
 }
 

@@ -1,7 +1,7 @@
 // The threads that share an operation's work.
 //
-// A kernel cuts its work into numbered tasks, by the tensors' shapes alone, and one thread does a whole task. So the
-// number of threads changes who computes a value, but never its bits.
+// A kernel cuts its work into numbered tasks, and one thread does a whole task. Where a sum is cut, the tensors' shapes
+// alone decide. So the number of threads changes who computes a value, but never its bits.
 //
 // No task belongs to a thread. The caller starts on the tasks at once, and each helper takes some when it gets a core.
 // This matters when other programs are running: a usual parallel loop cannot end until every one of its threads has
@@ -22,6 +22,7 @@ class Team {
  public:
   explicit Team(int threads);  // The caller counts as one of them.
   ~Team();
+  int threads() const { return threads_; }
 
   // Calls task(0) to task(total - 1), in any order, and returns when all are done. If a task throws, so does this.
   void each(i64 total, const std::function<void(i64)>& task);

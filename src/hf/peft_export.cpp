@@ -27,14 +27,15 @@ std::set<std::string> shortest_names(const ModelConfig& model,
 void merge(float* weight, const Adapter& adapter, const std::vector<float>& adapters, const LoraConfig& lora) {
   const i64 r = lora.rank, inputs = adapter.matrix->cols;
   const float *a = &adapters[adapter.a->offset], *b = &adapters[adapter.b->offset];
+  const cpu::Multiplier<float>& multiplier = cpu::vector_multiplier<float>();
   std::vector<float> scaled(r * inputs), packed(cpu::packed_size(r, inputs));
   for (const Range& outputs : adapter.outputs) {
     for (float& value : scaled) value = lora.scale() * *a++;
-    const cpu::Panels panels = cpu::pack<float>(packed.data(), {scaled.data(), inputs}, r, inputs);
+    const cpu::Panels panels = multiplier.pack_b(packed.data(), {scaled.data(), inputs}, r, inputs);
     constexpr i64 band = 48;  // The product walks down the rows, so it takes only as many as stay in the cache.
     for (i64 row = 0; row < outputs.size(); row += band) {
-      cpu::gemm(weight + (outputs.begin + row) * inputs, inputs, {b + row * r, r}, panels,
-                {std::min(band, outputs.size() - row), inputs, r, true});
+      multiplier.gemm(weight + (outputs.begin + row) * inputs, inputs, {b + row * r, r}, panels,
+                      {std::min(band, outputs.size() - row), inputs, r, true});
     }
     b += outputs.size() * r;
   }

@@ -98,11 +98,39 @@ void Backend::connect(Group& group, const TrainingConfig& config) {
 }
 
 void Backend::settle_kernels(const TrainingConfig& config) {
+  const Group::Facts kernels = cuda_ ? settle_on_gpu(config) : settle_on_cpu(config.sharding.weight_type());
+  if (config.sharding.reduce == Reduce::native) return;
+  comm_->host().require_same(kernels,
+                             "Equal bits need the same kernels on every rank. Make the hosts alike, or give up equal "
+                             "bits with --reduce native.");
+}
+
+// The ranks' processors may multiply with different units, because all of those give the same bits.
+Group::Facts Backend::settle_on_cpu(Type type) {
+  Group& group = comm_->host();
+  const CpuUnit unit = cpu_unit(type);
+  std::string units = unit.name;
+  for (const std::string& name : group.collect(unit.name)) {
+    if (units.find(name) == std::string::npos) units += " and " + name;
+  }
+  hardware = cat(processor_name(), ", ", unit.name, ", ", cpu_arithmetic(type));
+  description =
+      cat("cpu", why_this_device(), ": ", units, ", ", counted(placement_.threads, "thread"), " a rank", carrier_);
+  if (type == Type::f32 && cpu_offers_amx()) description += "; --precision bf16 would use AMX, which is much faster";
+
+  const std::string refusal = cat("Host ", host_name(), " has AMX, but ", unit.why_not_amx, ". It multiplies with ",
+                                  unit.name, ", which give the same bits and are slower.");
+  for (const std::string& message : group.collect(unit.why_not_amx.empty() ? "" : refusal)) {
+    if (!message.empty() && std::ranges::count(messages, message) == 0) messages.push_back(message);
+  }
+  return {{"the arithmetic", cpu_arithmetic(type)}};
+}
+
+Group::Facts Backend::settle_on_gpu(const TrainingConfig& config) {
   const Type type = config.sharding.weight_type();
   std::string attention_result;
   comm_->host().agree([&] {
-    libraries = cuda_ ? cuda_->libraries() : cpu_matmul_library();
-    if (!cuda_) return;
+    libraries = cuda_->libraries();
     // Each length is planned and checked now, so that no step waits for cuDNN or meets an untried kernel.
     why_not_cudnn.clear();
     for (const i64 T : gpu_pass_lengths(config)) {
@@ -115,12 +143,8 @@ void Backend::settle_kernels(const TrainingConfig& config) {
     }
   });
   const std::string attention = why_not_cudnn.empty() ? "cuDNN's" : "our own";
-  hardware = cuda_ ? cat(placement_.gpu.name, ", ", libraries, ", ", attention, " attention")
-                   : cat(processor_name(), ", ", libraries, ", ", cpu_arithmetic());
-  const std::string why = placement_.why.empty() ? "" : cat(" (", placement_.why, ")");
-  description =
-      cuda_ ? cat("cuda", why, ": ", placement_.gpu.name, ", ", attention, " attention", carrier_)
-            : cat("cpu", why, ": ", libraries, ", ", counted(placement_.threads, "thread"), " a rank", carrier_);
+  hardware = cat(placement_.gpu.name, ", ", libraries, ", ", attention, " attention");
+  description = cat("cuda", why_this_device(), ": ", placement_.gpu.name, ", ", attention, " attention", carrier_);
 
   if (!why_not_cudnn.empty() && config.device.attention == AttentionKind::automatic) {
     // Where cuDNN could never have run, as in fp32, nothing is wrong with the machine.
@@ -128,12 +152,8 @@ void Backend::settle_kernels(const TrainingConfig& config) {
                            "Attention runs on our own kernel, which has no tensor cores and is much slower ",
                            "than cuDNN's: ", why_not_cudnn, ". --attention own silences this."));
   }
-  if (config.sharding.reduce == Reduce::native) return;
-  comm_->host().require_same(
-      {{"the GPU", cuda_ ? placement_.gpu.name : ""},
-       {"the list of libraries", libraries},
-       {"the attention kernel", why_not_cudnn.empty() ? attention : cat(attention, ": ", why_not_cudnn)},
-       {"the result of cuDNN's attention on a fixed input", attention_result}},
-      "Equal bits need the same kernels on every rank. Make the hosts alike, or give up equal "
-      "bits with --reduce native.");
+  return {{"the GPU", placement_.gpu.name},
+          {"the list of libraries", libraries},
+          {"the attention kernel", why_not_cudnn.empty() ? attention : cat(attention, ": ", why_not_cudnn)},
+          {"the result of cuDNN's attention on a fixed input", attention_result}};
 }

@@ -26,6 +26,10 @@ class Backend {
 
  private:
   void connect(Group& group, const TrainingConfig& config);
+  // These return what the ranks must agree on.
+  Group::Facts settle_on_cpu(Type type);
+  Group::Facts settle_on_gpu(const TrainingConfig& config);
+  std::string why_this_device() const { return placement_.why.empty() ? "" : cat(" (", placement_.why, ")"); }
 
   const Placement placement_;
   std::unique_ptr<Device> device_;

@@ -49,10 +49,12 @@ $(B)/aarch64/train_gpt: $(call variant,bits/aarch64,plumbing floats kernels/cpu)
 TABLE = @LAUNCH='$(LAUNCH)' PYTHONPATH=python python3 -B dev/tests/bits/table.py
 X86_BUILDS := $(foreach set,$(X86_SETS),$(B)/g++-$(set)/train_gpt $(B)/clang++-$(set)/train_gpt)
 
-test-table: $(T)/train_gpt
-	$(TABLE) check --docs $(TABLE_FLAGS) $<
-test-bits: $(X86_BUILDS) $(B)/aarch64/train_gpt
-	$(TABLE) check $^
+WITH_STAND_IN := $(addprefix --amx-stand-in ,$(AMX_STAND_IN))
+
+test-table: $(T)/train_gpt | $(AMX_STAND_IN)
+	$(TABLE) check $(WITH_STAND_IN) --docs $(TABLE_FLAGS) $<
+test-bits: $(X86_BUILDS) $(B)/aarch64/train_gpt | $(AMX_STAND_IN)
+	$(TABLE) check $(WITH_STAND_IN) $^
 	@LAUNCH='$(LAUNCH)' dev/tests/bits/older_processor.sh $(B)/clang++-avx2/train_gpt
 renew-bits: $(T)/train_gpt $(B)/g++-sse2/train_gpt
 	$(TABLE) renew $^ $(if $(TEXT),--text '$(TEXT)')

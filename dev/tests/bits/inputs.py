@@ -40,7 +40,7 @@ def write_packed_rows(path: Path) -> None:
     write_rows(path, 2, [value for row in rows for value in row], [0, *accumulate(map(len, rows))])
 
 
-def write_qwen3(folder: Path) -> None:
+def write_qwen3(folder: Path, first_norm_scale: float = 1) -> None:
     """One block with what the named sizes lack: norms on the heads, biases, and stretched rotary positions."""
     width, mlp, heads, head = 36, 70, 3, 14
     rope = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
@@ -72,6 +72,7 @@ def write_qwen3(folder: Path) -> None:
     for name, shape in shapes.items():
         count = shape[0] * (shape[1] if len(shape) > 1 else 1)
         values = [("norm" in name) + (byte - 128) / 1024 for byte in hashlib.shake_128(name.encode()).digest(count)]
+        values = [value * first_norm_scale for value in values] if "input_layernorm" in name else values
         entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + 4 * count]}
         data += struct.pack(f"<{count}f", *values)
     header = json.dumps(entries).encode()
@@ -85,3 +86,4 @@ def write_all(folder: Path) -> None:
     write_padded_rows(folder / "rows.bin")
     write_packed_rows(folder / "packed.bin")
     write_qwen3(folder / "qwen3")
+    write_qwen3(folder / "faint", 2.0**-56)

@@ -1,5 +1,6 @@
 // Runs train_gpt as real processes, in the test's own folder. dev/tests/run.sh sets the variables:
 //   LAUNCH  the launcher    TRAIN_GPT  the executable    FAULTS  the library made from faults.cpp
+//   AMX_STAND_IN  the library made from dev/emulator/amx
 #pragma once
 
 #include <sys/types.h>

@@ -125,6 +125,28 @@ def test_another_binary_takes_turns_with_ours_and_needs_no_pytorch(tmp_path):
     assert (done.returncode, done.stdout.count("failed: train_gpt: no such size")) == (0, 1)
 
 
+def test_bf16_is_set_against_our_fp32_and_the_other_programs_bf16(tmp_path, monkeypatch):
+    import bench
+    from cases import cpu_case, with_rivals
+    from peers import Peers
+    from programs import Run
+    from report import Machine, peer_table
+
+    seconds = {("", "fp32"): 4, ("old", "fp32"): 5, ("", "bf16"): 1, ("old", "bf16"): 6}
+
+    def run_train_gpt(recipe, ranks, flags, _, program):
+        assert (ranks, recipe.micro_batches, recipe.micro_batch, recipe.seq_len) == (1, 4, 2, 512)
+        return Run([{"seconds": seconds[program, flags[flags.index("--precision") + 1]]}] * recipe.steps, 1, "cpu")
+
+    monkeypatch.setattr(bench, "run_train_gpt", run_train_gpt)
+    monkeypatch.setattr("cases.write_tokens", lambda *_: "")
+    results = bench.run_case(with_rivals(cpu_case("d12-1", tmp_path), "old", Peers([])), 1, False, tmp_path)
+    header, fp32, _, bf16, _ = (" ".join(line.split()) for line in peer_table(results, Machine("", 0)).splitlines())
+    assert header.startswith("tokens/s spread / our fp32 / against")
+    assert fp32.startswith("train_gpt, fp32 1,024 - 1.00x 1.25x")
+    assert bf16.startswith("train_gpt, bf16 4,096 - 4.00x 6.00x")
+
+
 def test_our_figure_is_out_before_a_peer_starts(tmp_path, monkeypatch):
     import bench
     from cases import cpu_case
@@ -205,8 +227,9 @@ def test_finetune_and_trl_learn_from_the_same_tokens(tmp_path, chat_folder, make
     make_llama()
     edit_json(chat_folder / "config.json", max_position_embeddings=4096)
     assert benchmark(Job(str(chat_folder), 12, 1, lora_rank=lora_rank), Peers([EAGER], ("trl-padded",)), tmp_path) == 0
-    ours, trl = (line.replace(",", "").split() for line in capsys.readouterr().out.splitlines()[-2:])
-    assert (ours[0], trl[:4]) == ("train_gpt", ["TRL", "padded", "batches", "2"])
-    (counted, computed), (trl_counted, trl_computed) = map(int, ours[2:4]), map(int, trl[4:6])
+    ours, in_bf16, trl = (line.replace(",", "").split() for line in capsys.readouterr().out.splitlines()[-3:])
+    assert (ours[:2], trl[:4]) == (["train_gpt", "fp32"], ["TRL", "padded", "batches", "2"])
+    assert in_bf16[:5] == ["train_gpt", "bf16", *ours[2:5]]
+    (counted, computed), (trl_counted, trl_computed) = map(int, ours[3:5]), map(int, trl[4:6])
     assert counted == trl_counted
     assert counted < computed < trl_computed

@@ -71,8 +71,8 @@ def test_bad_input_gets_one_line(commands, recorded, sample_file):
 class FakeBuild:
     program = TRAIN_GPT
 
-    def __init__(self, version, fuses):
-        self.version, self.fuses = f"CPU arithmetic {version}", fuses
+    def __init__(self, fp32, bf16, fuses):
+        self.versions, self.fuses = {"fp32": f"CPU arithmetic {fp32}", "bf16": f"CPU arithmetic {bf16}"}, fuses
 
     def hashes(self, run, turn):
         return [("a" if self.fuses else "b") * 16] * (1 if run.page else 2)
@@ -82,15 +82,17 @@ def test_hashes_move_only_with_the_version(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(table, "TABLE", Path("table.txt"))
     monkeypatch.setattr(reference, "renew", lambda *_: None)
-    before = f"CPU arithmetic 2\nGPT2 --new row\n{'c' * 16}  page.md: --steps 1\n"
+    versions = "fp32: CPU arithmetic {}\nbf16: CPU arithmetic 3\n"
+    before = versions.format(2) + f"GPT2 --new row\n{'c' * 16}  page.md: --steps 1\n"
     Path("table.txt").write_text(before)
     Path("page.md").write_text(f"It ends on {'c' * 16}.")
-    for version, message in ((1, "is later than"), (2, "Raise the version")):
+    later, unraised = "needs a later version", "Raise the version"
+    for fp32, bf16, message in ((1, 3, later), (3, 4, later), (4, 4, later), (2, 3, unraised), (2, 4, unraised)):
         with pytest.raises(table.BadInput, match=message):
-            table.renew(FakeBuild(version, True), FakeBuild(version, False), None)
+            table.renew(FakeBuild(fp32, bf16, True), FakeBuild(fp32, bf16, False), None)
         assert Path("table.txt").read_text() == before
 
-    table.renew(FakeBuild(3, True), FakeBuild(3, False), None)
+    table.renew(FakeBuild(4, 3, True), FakeBuild(4, 3, False), None)
     a, b = "a" * 16, "b" * 16
-    after = f"CPU arithmetic 3\n{a}  {a}  {b}  {b}  GPT2 --new row\n{a}  page.md: --steps 1\n"
+    after = versions.format(4) + f"{a}  {a}  {b}  {b}  GPT2 --new row\n{a}  page.md: --steps 1\n"
     assert (Path("table.txt").read_text(), Path("page.md").read_text()) == (after, f"It ends on {a}.")

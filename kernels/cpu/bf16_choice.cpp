@@ -1,0 +1,86 @@
+// Chooses who multiplies bf16: AMX where this machine has it and it works, and otherwise vectors. Both give the same
+// bits, so each process chooses for itself.
+#include <cerrno>
+#include <vector>
+
+#include "kernels/cpu/amx.h"
+#include "kernels/cpu/device.h"
+#include "kernels/error.h"
+#include "kernels/numerics.h"
+
+#ifdef WITH_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace cpu {
+namespace {
+
+struct Bf16Choice {
+  const Multiplier<bf16>* multiplier = &vector_multiplier<bf16>();
+  CpuUnit unit = {.name = cpu_vectors(), .why_not_amx = ""};
+};
+
+#ifdef WITH_AMX
+// Linux saves the tile registers' 8 KB only for a process that has asked for them. Older headers lack these numbers.
+constexpr long list_features = 0x1021, request_feature = 0x1023, tile_feature = 18;
+
+bool linux_offers_tiles() {
+  u64 features = 0;
+  return syscall(SYS_arch_prctl, list_features, &features) == 0 && (features >> tile_feature & 1) != 0;
+}
+
+bool processor_has_amx() {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d >> 22 & 1) != 0;
+}
+
+// A fixed product, with whole blocks and edges. Its factors differ widely in size, so that the order of the sum shows.
+std::vector<float> trial_product(const Multiplier<bf16>& multiplier, bool transposed) {
+  constexpr i64 n = 70;
+  std::vector<bf16> values(2 * n * n);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Random random = Random{}.at(i);
+    values[i] = narrow<bf16>(std::ldexp(random.normal(), static_cast<int>(random.bits % 16)));
+  }
+  std::vector<float> c(n * n), a(packed_size(n, n)), b(packed_size(n, n));
+  multiplier.gemm(c.data(), n, multiplier.pack_a(a.data(), {values.data(), n, transposed}, n, n),
+                  multiplier.pack_b(b.data(), {values.data() + n * n, n, transposed}, n, n), {n, n, n});
+  return c;
+}
+
+Bf16Choice choose_for_bf16() {
+  Bf16Choice choice;
+  const auto agrees = [&](bool transposed) {
+    return trial_product(amx_multiplier(), transposed) == trial_product(*choice.multiplier, transposed);
+  };
+  if (!linux_offers_tiles()) {
+    if (processor_has_amx()) choice.unit.why_not_amx = "the system does not offer it, as Linux does from 5.16 on";
+  } else if (syscall(SYS_arch_prctl, request_feature, tile_feature) != 0) {
+    choice.unit.why_not_amx = cat("Linux refused it (", std::strerror(errno), ")");
+  } else if (!agrees(false) || !agrees(true)) {
+    choice.unit.why_not_amx = "it gave other bits than vectors in a trial product";
+  } else {
+    choice = {.multiplier = &amx_multiplier(), .unit = {.name = "AMX", .why_not_amx = ""}};
+  }
+  return choice;
+}
+#else
+bool linux_offers_tiles() { return false; }
+Bf16Choice choose_for_bf16() { return {}; }
+#endif
+
+const Bf16Choice& bf16_choice() {
+  static const Bf16Choice choice = choose_for_bf16();
+  return choice;
+}
+
+}  // namespace
+
+const Multiplier<bf16>& best_multiplier(bf16) { return *bf16_choice().multiplier; }
+
+}  // namespace cpu
+
+bool cpu_offers_amx() { return cpu::linux_offers_tiles(); }
+CpuUnit cpu_unit(Type type) { return type == Type::bf16 ? cpu::bf16_choice().unit : CpuUnit{cpu_vectors(), ""}; }
