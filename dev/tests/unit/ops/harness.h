@@ -123,25 +123,46 @@ class OpTest : public testing::TestWithParam<OpCase> {
                           : testing::AssertionFailure() << "error " << error << " above " << limit;
   }
 
-  // Checks that `gradient` grew by the derivative of sum(forward() * d_out) with respect to x, which forward reads.
-  // Small tensors are checked whole; of others the two ends and a sample, and the rest for being finite.
-  testing::AssertionResult is_gradient(const Buffer& gradient, Values& x, const Values& d_out,
-                                       const std::function<Values()>& forward, double roundings = 1) {
+  // The same for a matrix product that was added to `addends`. Some of cuBLASLt's kernels round the product to bf16
+  // first, so on a GPU that sum is right too, within the same limit.
+  testing::AssertionResult matches_added_product(const Values& actual, Values expected, const Values& addends) const {
+    const double limit = type == Type::bf16 ? 1.0 / 256 : 1e-5;
+    testing::AssertionResult rounded_once = within(actual, expected, limit);
+    if (rounded_once || type != Type::bf16 || !GetParam().cuda || addends.empty()) return rounded_once;
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const double addend = addends[i % addends.size()];
+      expected[i] = widen(narrow<bf16>(static_cast<float>(expected[i] - addend))) + addend;
+    }
+    return within(actual, expected, limit);
+  }
+
+  // What `gradient` held, what it holds, and what it should: it must have grown by the derivative of
+  // sum(forward() * d_out) with respect to x, which forward reads. Small tensors are taken whole. Of others these are
+  // the two ends and a sample, and the rest is checked for being finite.
+  struct Slopes {
+    Values before, actual, expected;
+  };
+  Slopes slopes(const Buffer& gradient, Values& x, const Values& d_out, const std::function<Values()>& forward) {
     const auto objective = [&] {
       const Values out = forward();
       return std::inner_product(out.begin(), out.end(), d_out.begin(), 0.0);
     };
     const Values all = read(gradient);
-    if (!std::all_of(all.begin(), all.end(), [](double value) { return std::isfinite(value); }))
-      return testing::AssertionFailure() << "not finite";
+    EXPECT_TRUE(std::ranges::all_of(all, [](double value) { return std::isfinite(value); }));
     const size_t count = d_out.size() < 2000 && x.size() < 2000 ? x.size() : 32;
-    Values actual, expected;
+    Slopes found;
     for (size_t n = 0; n < count; ++n) {
       const size_t i = count == x.size() ? n : n < 2 ? n * (x.size() - 1) : random_.at(drawn_++).bits % x.size();
-      actual.push_back(all[i]);
-      expected.push_back((gradient.given.empty() ? 0 : gradient.given[i]) + reference::slope(x[i], objective));
+      found.before.push_back(gradient.given.empty() ? 0 : gradient.given[i]);
+      found.actual.push_back(all[i]);
+      found.expected.push_back(found.before.back() + reference::slope(x[i], objective));
     }
-    return within(actual, expected, gradient.type == Type::bf16 ? roundings / 256 : 1e-5);
+    return found;
+  }
+  testing::AssertionResult is_gradient(const Buffer& gradient, Values& x, const Values& d_out,
+                                       const std::function<Values()>& forward, double roundings = 1) {
+    const Slopes found = slopes(gradient, x, d_out, forward);
+    return within(found.actual, found.expected, gradient.type == Type::bf16 ? roundings / 256 : 1e-5);
   }
 
   // Both passes of attention, against float64.

@@ -148,10 +148,11 @@ TEST_P(OpTest, Linear) {
       device->run(Linear{out, gelu, in, weight, bias});
       device->run(LinearBackward{d_in, d_weight, d_bias, d_out, in, weight});
       const auto forward = [&] { return reference::linear(in.given, weight.given, bias.given, inputs); };
-      EXPECT_TRUE(matches(out, forward()));
+      EXPECT_TRUE(matches_added_product(read(out), forward(), bias.given));
       EXPECT_TRUE(!gelu || matches(gelu, reference::gelu(forward()), 3));  // It may start from the rounded `out`.
       EXPECT_TRUE(is_gradient(d_in, in.given, d_out.given, forward));
-      EXPECT_TRUE(is_gradient(d_weight, weight.given, d_out.given, forward));
+      const Slopes of_weight = slopes(d_weight, weight.given, d_out.given, forward);
+      EXPECT_TRUE(matches_added_product(of_weight.actual, of_weight.expected, of_weight.before));
       EXPECT_TRUE(!d_bias || is_gradient(d_bias, bias.given, d_out.given, forward));
     }
   }
@@ -195,7 +196,7 @@ TEST_P(OpTest, Multiply) {
         if (!add) sum = 0;
         for (i64 j = 0; j < k; ++j) sum += scale * at(a, i / n, j, transpose_a) * at(b, j, i % n, transpose_b);
       }
-      EXPECT_TRUE(matches(out, expected));
+      EXPECT_TRUE(matches_added_product(read(out), expected, add ? out.given : Values{}));
     }
   }
 }
