@@ -277,8 +277,11 @@ struct AdamRule {
 };
 
 // The whole update in one pass over memory: scale the gradient, advance the moments, and move the weights.
-// bf16 is too coarse to register a small update. So the update either goes to an fp32 `master` copy, of which `weights`
-// is then the rounding, or goes to `weights` directly and is rounded randomly, which is right on average.
+// bf16 is too coarse to register a small update, so `weights` are rounded at random, which is right on average
+// (stochastic rounding). The update goes to an fp32 `master` copy if there is one, and otherwise to `weights` directly.
+//
+// Rounding the master to nearest would not do. A pretrained model's weights are exact in bf16, so none would move
+// until its master had gone half way to the next value, and a fine-tune would lag behind its own updates.
 struct AdamW {
   Tensor weights;         // (n)
   Tensor master;          // (n) fp32, or none

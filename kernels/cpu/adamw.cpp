@@ -23,7 +23,11 @@ void run(Team& team, const AdamW& op) {
       const float updated = rule.apply(widen(exact[i]), widen(gradient[i]) * scale, mean[i], variance[i], decayed);
       exact[i] = narrow_randomly<Exact>(updated, noise.random.at(noise.first + first + i));
     }
-    if (op.master) convert(op.weights.as<bf16>() + first, 0, exact, 0, 1, chunk_size);
+    if (!op.master) return;
+    bf16* weights = op.weights.as<bf16>() + first;
+#pragma omp simd
+    for (i64 i = 0; i < chunk_size; ++i)
+      weights[i] = narrow_randomly<bf16>(widen(exact[i]), noise.random.at(noise.first + first + i));
   });
 }
 

@@ -75,7 +75,11 @@ __global__ void adamw_kernel(AdamW op, Tensor exact) {
   store<Exact>(exact, 0, first, weight);
   store<float>(op.mean, 0, first, mean);
   store<float>(op.variance, 0, first, variance);
-  if (op.master.data) store<bf16>(op.weights, 0, first, weight);  // The copy that the model computes with.
+  if (!op.master.data) return;
+  // The copy that the model computes with.
+  for (int i = 0; i < wide; ++i)
+    weight[i] = widen(narrow_randomly<bf16>(weight[i], op.noise.random.at(op.noise.first + first + i)));
+  store<bf16>(op.weights, 0, first, weight);
 }
 
 }  // namespace

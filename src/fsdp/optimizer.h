@@ -28,6 +28,13 @@ inline double learning_rate(const OptimizerConfig& config, i64 step) {
   }
 }
 
+// The random numbers with which a unit's weights, from element `first` on, are rounded to bf16. With a master copy they
+// are the same in every step, so that the bf16 weights follow from the master's values alone.
+inline Noise weight_noise(const Fsdp& fsdp, i64 unit, i64 first, i64 step = 0) {
+  const Random random = Random::of(fsdp.seed, Purpose::weight_rounding).at(fsdp.config.has_master() ? 0 : step);
+  return {.random = random.at(unit), .first = first};
+}
+
 // This runs on the communication stream, right behind the kernels that sum the gradients.
 inline void add_gradient_squares(const Fsdp& fsdp, Totals* totals) {
   // A rank counts only what it owns, even where it holds more. A copy that was counted on each rank would count N
@@ -51,7 +58,6 @@ inline void update_weights(Fsdp& fsdp, const OptimizerConfig& config, i64 step, 
   };
   fsdp.device.run(ClipScale{.scale = scale, .totals = totals, .max_norm = static_cast<float>(config.clip)});
 
-  const Random rounding = Random::of(fsdp.seed, Purpose::weight_rounding).at(step);
   for (const i64 unit : fsdp.layout.trained) {
     const Range range = fsdp.updated(unit);
     const UnitState state = fsdp.state(unit, range);
@@ -63,7 +69,7 @@ inline void update_weights(Fsdp& fsdp, const OptimizerConfig& config, i64 step, 
                           .scale = scale,
                           .decayed = fsdp.layout.units[unit].decayed - range.begin,
                           .rule = rule,
-                          .noise = {.random = rounding.at(unit), .first = range.begin}});
+                          .noise = weight_noise(fsdp, unit, range.begin, step)});
   }
   fsdp.forget_gathered();
 }

@@ -3,6 +3,7 @@
 #include "kernels/cpu/team.h"
 #include "kernels/floats.h"
 #include "src/base/hash.h"
+#include "src/fsdp/optimizer.h"
 
 Tensor pick(const UnitState& held, State state) {
   if (state == State::master) return held.master ? held.master : held.weights;
@@ -28,7 +29,13 @@ void load_state(Fsdp& fsdp, State state, const Source& source, bool frozen) {
     source(piece, values);
     const UnitState held = fsdp.state(piece.unit, piece.in_unit());
     upload_floats(fsdp.device, pick(held, state), values);
-    if (state == State::master && held.master) upload_floats(fsdp.device, held.weights, values);
+    if (state != State::master || !held.master) continue;
+    // The bf16 weights are rounded just as AdamW rounds them, or a resumed run would go on from other ones.
+    const Noise noise = weight_noise(fsdp, piece.unit, piece.in_unit().begin);
+    std::vector<bf16> rounded(piece.count);
+    for (i64 i = 0; i < piece.count; ++i)
+      rounded[i] = narrow_randomly<bf16>(values[i], noise.random.at(noise.first + i));
+    fsdp.device.upload(held.weights, rounded.data());
   }
   fsdp.forget_gathered();
 }

@@ -108,8 +108,15 @@ TEST_P(OpTest, AdamW) {
       v[i] = 0.95 * v[i] + 0.05 * g * g;
       w[i] -= 0.1 * (m[i] * c1 / (std::sqrt(v[i] * c2) + 1e-8) + (i < 4 * chunk_size ? 0.5 * w[i] : 0));
     }
-    EXPECT_TRUE(matches(weights, w, has_master ? 1 : 2));  // Random rounding may take the farther neighbour.
-    EXPECT_TRUE(!master || matches(master, w));
+    if (has_master) {
+      EXPECT_TRUE(matches(master, w));
+      Values rounded = read(master);
+      for (i64 i = 0; i < length; ++i)
+        rounded[i] = widen(narrow_randomly<bf16>(static_cast<float>(rounded[i]), op.noise.random.at(i)));
+      EXPECT_EQ(read(weights), rounded);
+    } else {
+      EXPECT_TRUE(matches(weights, w, 2));  // Random rounding may take the farther neighbour.
+    }
     EXPECT_TRUE(matches(mean, m));
     EXPECT_TRUE(matches(variance, v));
   }
