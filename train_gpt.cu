@@ -53,7 +53,7 @@ void run_job(Job& job, const CommandLine& line) {
 
   // Whatever would go wrong with the outputs is found now, and not after the training.
   check_paths(world, run);
-  std::list<Export> exports = open_exports(world, run);
+  std::list<Export> exports = open_exports(backend.comm().host(), run);
   folder.check(run);
 
   // The trainer: this rank's memory, the sharding engine and the model. Background saves are written from the copy.

@@ -28,7 +28,15 @@ HOST_DEVICE inline To same_bits(From value) {
 }
 
 // Each use of random numbers has a sequence of its own, so that adding one disturbs no other.
-enum class Purpose { initial_weights = 1, data_order, sampling, gradient_rounding, weight_rounding, weights_hash };
+enum class Purpose {
+  initial_weights = 1,
+  data_order,
+  sampling,
+  gradient_rounding,
+  weight_rounding,
+  weights_hash,
+  replica_rounding
+};
 
 // A random generator without state. Random::of(seed, purpose).at(a).at(b).bits is the same number on
 // every rank, whatever else was drawn, so a rank draws only what its own slice needs.

@@ -3,6 +3,7 @@
 
     CPU cases   tiny, tiny-8 (on 8 ranks), d12, llama:135m, d12-1 and llama:135m-1 (on one rank, in fp32 and bf16),
                 scaling (train_gpt alone, at ten times the work),
+                hosts (hybrid sharding on two hosts with a slow link, which it takes root to make),
                 finetune (an epoch of conversations on a pretrained model, which is downloaded, in fp32 and bf16),
                 lora (the same, with adapters of rank 16)
     GPU cases   d12, d48, llama:1b, in bf16 on every visible GPU
@@ -32,6 +33,7 @@ from statistics import median
 sys.path.append(str(Path(__file__).resolve().parents[1] / "twin"))
 
 import finetuning
+import slow_link
 from cases import CPU_CASES, CUDA_CASES, Case, Contender, cpu_case, cuda_case, with_rivals
 from failure import Failure, Parser, run_main
 from gpu_memory import GpuMemoryWatch
@@ -156,6 +158,9 @@ def benchmark(options: argparse.Namespace, scratch: Path) -> int:
             rank = finetuning.LORA_RANKS[name]
             job = finetuning.Job(options.model, options.conversations, options.repeats, options.against, rank)
             status |= finetuning.benchmark(job, peers, scratch)
+            continue
+        if name == "hosts":
+            status |= slow_link.benchmark(peers, options.repeats, scratch)
             continue
         case = cuda_case(name, scratch, machine.gpus) if on_gpu else cpu_case(name, scratch)
         if name != "scaling":

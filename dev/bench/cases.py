@@ -8,7 +8,7 @@ from pathlib import Path
 from peers import EAGER, Form, Peers
 from recipe import Recipe, named_recipe
 
-CPU_CASES = ("tiny", "tiny-8", "d12", "llama:135m", "d12-1", "llama:135m-1", "scaling", "finetune", "lora")
+CPU_CASES = ("tiny", "tiny-8", "d12", "llama:135m", "d12-1", "llama:135m-1", "scaling", "hosts", "finetune", "lora")
 CUDA_CASES = ("d12", "d48", "llama:1b")
 PEER_NAMES = {"single": "one process", "ddp": "DDP", "fsdp2": "FSDP2"}
 

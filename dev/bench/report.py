@@ -8,7 +8,7 @@ from statistics import median
 from cases import Contender
 from peers import Form
 
-# Dense bf16 FLOP/s, by a part of the GPU's name. The first match counts. train_gpt has the same table.
+# Dense bf16 FLOP/s, by a part of the GPU's name. The first match counts. src/plan/cards.h has the same figures.
 GPU_PEAKS = {
     "H100 PCIe": 756e12,
     "H100 NVL": 835e12,

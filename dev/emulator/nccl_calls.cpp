@@ -20,6 +20,10 @@ struct Group {
 
 thread_local Group open_group;
 
+// On any communicator.
+int64_t calls_so_far = 0;
+Marker latest_operation;
+
 void require_buffers(const Call& call, const Communicator& communicator) {
   const size_t input_bytes = call.input_bytes(communicator.size);
   const size_t output_bytes = call.output_bytes(communicator.size);
@@ -58,6 +62,18 @@ void require_self_matched(const std::vector<Call>& calls, int rank) {
   require(sent == received, ncclInvalidUsage, "sends to self need receives of the same count and type in their group");
 }
 
+// NCCL's docs warn that communicators can deadlock each other, unless every rank runs their operations one at a time
+// and in one order. This checks the first. It returns how many calls went to other communicators since this one's last,
+// which the ranks then compare.
+int64_t take_turn(Communicator& communicator, const StreamPointer& stream) {
+  const int64_t elsewhere = communicator.last_call < 0 ? 0 : calls_so_far - communicator.last_call - 1;
+  const bool follows_itself = communicator.last_call >= 0 && elsewhere == 0;
+  require(follows_itself || latest_operation.stream == stream || reached(latest_operation), ncclInvalidUsage,
+          "another communicator may still be running on another stream");
+  communicator.last_call = calls_so_far++;
+  return elsewhere;
+}
+
 void enqueue_group(const Group& group) {
   if (group.calls.empty()) return;
   const auto& communicator = group.communicator;
@@ -76,17 +92,19 @@ void enqueue_group(const Group& group) {
   counts().nccl_calls += static_cast<int64_t>(group.calls.size());
   if (dry_run()) return;
 
+  const int64_t elsewhere = take_turn(*communicator, group.stream);
   // A communicator runs one operation at a time, whichever streams it is given.
   enqueue_wait(group.stream, communicator->last_operation);
   // An entry of its own, so that another stream can run while the buffers hold neither the old data nor the new.
   enqueue_on_device(group.stream, [calls = group.calls, ranks = communicator->size] {
     for (const Call& call : calls) poison_output(call, ranks);
   });
-  enqueue_on_device(group.stream, [communicator, collectives, transfers] {
+  enqueue_on_device(group.stream, [communicator, collectives, transfers, elsewhere] {
+    communicator->calls_elsewhere = elsewhere;
     for (const Call& call : collectives) run_collective(*communicator, call);
     run_point_to_point(*communicator, transfers);
   });
-  communicator->last_operation = end_of(group.stream);
+  latest_operation = communicator->last_operation = end_of(group.stream);
 }
 
 void add_to_group(const Call& call, ncclRedOp_t reduction, ncclComm_t handle, cudaStream_t stream_handle) {

@@ -1,9 +1,8 @@
-// Creates and ends NCCL communicators, and moves their messages over a private copy of MPI_COMM_WORLD. Aborting a
+// Creates and ends NCCL communicators, and moves the messages of each over an MPI communicator of its own. Aborting a
 // communicator and asking for its errors make no MPI call, so another thread may do either while an operation is stuck.
 #include "dev/emulator/nccl_communicator.h"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <cstdlib>
@@ -50,46 +49,79 @@ int size_for_mpi(const Message& message) {
   return static_cast<int>(message.bytes.size());
 }
 
+// What a unique id holds. The ranks meet at the process that made it.
+struct MeetingPlace {
+  char mark[8] = "emulate";
+  int world_rank = 0;
+  int tag = 0;
+};
+
 // What a rank tells the others on joining.
 struct Identity {
-  ncclUniqueId id;
   size_t host;
   int device;
   int rank;
   int size;
+  int world_rank;
 };
 
-// All ranks see the same identities, so they accept or refuse together.
-void join_world(Communicator& communicator, const ncclUniqueId& id) {
+bool mpi_is_running() {
   int initialized = 0;
   MPI_Initialized(&initialized);
-  require(initialized != 0, ncclInvalidUsage, "more than one rank needs MPI to be initialised");
-  int world = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &world);
-  const char* host = std::getenv("NCCL_HOSTID");
-  const Identity own{id, std::hash<std::string>{}(host != nullptr ? host : ""), communicator.device, communicator.rank,
-                     communicator.size};
-  std::vector<Identity> all(world);
-  std::vector<MPI_Request> requests(1);
-  MPI_Iallgather(&own, sizeof own, MPI_BYTE, all.data(), sizeof own, MPI_BYTE, MPI_COMM_WORLD, requests.data());
-  complete(requests, communicator.aborted);
+  return initialized != 0;
+}
 
-  for (int i = 0; i < world; ++i) {
-    require(all[i].rank == i && all[i].size == world, ncclInvalidUsage, "MPI rank ", i, " of ", world,
-            " joins as rank ", all[i].rank, " of ", all[i].size, "; only the whole of MPI_COMM_WORLD is modelled");
-    require(std::memcmp(&all[i].id, &all[0].id, sizeof id) == 0, ncclInvalidUsage, "ranks 0 and ", i,
-            " give different unique ids");
+int world_rank() {
+  int rank = 0;
+  if (mpi_is_running()) MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+// Returns the identities of all who join, in the order of their ranks. The id's maker must be one of them.
+std::vector<Identity> meet(const Communicator& communicator, const MeetingPlace& place, const Identity& own) {
+  std::vector<Identity> all(own.size, own);
+  const int bytes = own.size * static_cast<int>(sizeof own);
+  std::vector<MPI_Request> requests;
+  if (own.world_rank == place.world_rank) {
+    for (int i = 1; i < own.size; ++i)
+      MPI_Irecv(&all[i], sizeof own, MPI_BYTE, MPI_ANY_SOURCE, place.tag, MPI_COMM_WORLD, &requests.emplace_back());
+    complete(requests, communicator.aborted);
+    for (int i = 1; i < own.size; ++i)
+      MPI_Isend(all.data(), bytes, MPI_BYTE, all[i].world_rank, place.tag + 1, MPI_COMM_WORLD,
+                &requests.emplace_back());
+  } else {
+    MPI_Isend(&own, sizeof own, MPI_BYTE, place.world_rank, place.tag, MPI_COMM_WORLD, &requests.emplace_back());
+    MPI_Irecv(all.data(), bytes, MPI_BYTE, place.world_rank, place.tag + 1, MPI_COMM_WORLD, &requests.emplace_back());
+  }
+  complete(requests, communicator.aborted);
+  std::ranges::sort(all, {}, &Identity::rank);
+  return all;
+}
+
+// All ranks see the same identities, so they accept or refuse together.
+void join(Communicator& communicator, const MeetingPlace& place) {
+  require(mpi_is_running(), ncclInvalidUsage, "more than one rank needs MPI to be initialised");
+  const char* host = std::getenv("NCCL_HOSTID");
+  const std::vector<Identity> all = meet(communicator, place,
+                                         {std::hash<std::string>{}(host != nullptr ? host : ""), communicator.device,
+                                          communicator.rank, communicator.size, world_rank()});
+  std::vector<int> members;
+  for (int i = 0; i < communicator.size; ++i) {
+    require(all[i].rank == i && all[i].size == communicator.size, ncclInvalidUsage, "nobody joins as rank ", i, " of ",
+            communicator.size);
     for (int j = 0; j < i; ++j) {
       require(all[i].host != all[j].host || all[i].device != all[j].device, ncclInvalidUsage, "duplicate GPU: ranks ",
               j, " and ", i, " are both on device ", all[i].device);
     }
+    members.push_back(all[i].world_rank);
   }
-  requests.resize(1);
-  MPI_Comm_idup(MPI_COMM_WORLD, &communicator.mpi, requests.data());
-  complete(requests, communicator.aborted);
+  MPI_Group everyone{}, group{};
+  MPI_Comm_group(MPI_COMM_WORLD, &everyone);
+  MPI_Group_incl(everyone, communicator.size, members.data(), &group);
+  MPI_Comm_create_group(MPI_COMM_WORLD, group, place.tag, &communicator.mpi);
+  MPI_Group_free(&group);
+  MPI_Group_free(&everyone);
 }
-
-constexpr std::string_view id_prefix = "emulated ";
 
 }  // namespace
 
@@ -114,7 +146,9 @@ bool Communicator::exchange(Exchange& messages) {
 bool Communicator::agree(const std::map<int, std::string>& descriptions) {
   constexpr size_t length = 256;
   Exchange messages;
-  for (const auto& [peer, description] : descriptions) {
+  for (const auto& [peer, operation] : descriptions) {
+    const std::string description =
+        calls_elsewhere == 0 ? operation : text(operation, ", after ", calls_elsewhere, " on other communicators");
     // The hash comes last and stands for whatever is cut off.
     std::vector<char> bytes(length);
     const size_t hash = std::hash<std::string>{}(description);
@@ -154,7 +188,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return nccl_call(__func__, [&] {
     static std::atomic<int> made = 0;
     *id = {};
-    text(id_prefix, getpid(), " ", made++).copy(id->internal, sizeof id->internal);
+    const MeetingPlace place{.world_rank = world_rank(), .tag = 2 * (made++ % 10'000)};
+    std::memcpy(id->internal, &place, sizeof place);
   });
 }
 
@@ -166,9 +201,11 @@ ncclResult_t ncclCommInitRank(ncclComm_t* handle, int size, ncclUniqueId id, int
     const auto communicator = std::make_shared<Communicator>();
     communicator->rank = rank;
     communicator->size = size;
-    if (size > 1) join_world(*communicator, id);
-    require(std::string_view(id.internal, sizeof id.internal).starts_with(id_prefix), ncclInvalidArgument,
+    MeetingPlace place;
+    std::copy_n(id.internal, sizeof place, reinterpret_cast<char*>(&place));
+    require(std::ranges::equal(place.mark, MeetingPlace{}.mark), ncclInvalidArgument,
             "the id did not come from ncclGetUniqueId");
+    if (size > 1) join(*communicator, place);
     *handle = state().communicators.add(communicator);
   });
 }

@@ -38,6 +38,8 @@ struct Communicator {
   int device = current_device();
   MPI_Comm mpi = MPI_COMM_NULL;  // Stays null for a single rank, which needs no MPI.
   Marker last_operation;
+  int64_t last_call = -1;                        // Its number among this process's calls, on all communicators.
+  int64_t calls_elsewhere = 0;                   // Between the operation that is running and the one before it.
   std::map<int, std::shared_ptr<void>> buffers;  // The device memory taken so far, for each kind of call.
   std::atomic<bool> aborted = false;
 };

@@ -239,27 +239,47 @@ long_values() {
 model_and_cudnn() { "${launcher[@]}" -np "$gpus" "$programs/test_gpt" --device "$device" | grep -v '^$' | awk '1; /^skipped/ { skipped = " cuDNN did not run." } END { print $0 skipped }'; }
 engine() { gtest 'Engine.*Bit*:Engine.Native*:Engine.Agrees*:*/Packing.*' "${launcher[@]}" -np $((gpus > 2 ? gpus : 2)) "$tests/engine_test"; }
 
-# NCCL refuses two ranks on one GPU unless it takes them to be on different hosts.
-nccl() {
-  need GPU test "$device" = cuda
+# on_nccl RANKS COMMAND...: NCCL refuses two ranks on one GPU unless it takes them to be on different hosts.
+on_nccl() {
   local pose=()
   # shellcheck disable=SC2016  # Each rank's shell expands these.
-  ((gpus > 1)) || pose=(env NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 sh -c 'NCCL_HOSTID=host$$ exec "$0" "$@"')
-  "${launcher[@]}" -np $((gpus > 1 ? gpus : 2)) "${pose[@]}" "$programs/test_gpt" --device cuda | tee "$work/nccl" || return 1
-  grep -v '^libraries ' "$work/nccl" | grep ', NCCL' > /dev/null || { echo "the ranks did not use NCCL"; return 1; }
+  [[ $device == cpu ]] || (($1 <= gpus)) ||
+    pose=(env NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 sh -c 'NCCL_HOSTID=host$$ exec "$0" "$@"')
+  "${launcher[@]}" -np "$1" "${pose[@]}" "${@:2}" | tee "$work/nccl" || return 1
+  [[ $device == cpu ]] || grep -v '^libraries ' "$work/nccl" | grep ', NCCL' > /dev/null || { echo "the ranks did not use NCCL"; return 1; }
+}
+nccl() {
+  need GPU test "$device" = cuda
+  on_nccl $((gpus > 1 ? gpus : 2)) "$programs/test_gpt" --device cuda
 }
 
+# Two shard groups of two ranks, so that each rank has two communicators.
+hybrid() {
+  model=("${llama_model[@]}" --replicas 2)
+  train hybrid-alone 1 -z 0 || return 1
+  on_nccl 4 "$TRAIN_GPT" "${every_run[@]}" ${data:+-i "$data"} -x 8 -v 0 -g 0 -n 0 "${model[@]}" --shard-ranks 2 -o "$runs/hybrid" || return 1
+  echo "on 1 rank $(hash_of hybrid-alone), on 2 x 2 $(hash_of hybrid)"
+  same_hash hybrid hybrid-alone
+}
+
+# sanitize TOOL COMMAND...: our own kernels are the ones in question, and the libraries' would take most of the time.
 sanitize() {
-  local sanitizer precision
+  local sanitizer
   sanitizer=$(command -v compute-sanitizer /usr/local/cuda/bin/compute-sanitizer | sed -n 1p)
   need compute-sanitizer test -n "$sanitizer"
   need GPU test "$device" = cuda
-  # Our own kernels are the ones in question, and the libraries' would take most of the time.
-  for precision in fp32 bf16-lean; do
-    "$sanitizer" --tool "$1" --target-processes all --error-exitcode 1 --kernel-name kns=3gpu \
-      "$TRAIN_GPT" --device cuda --layers 3 --heads 2 --width 128 --context 80 -b 2 -d 320 -x 2 -g 2 --val-batches 1 -n 0 \
-      -o "$runs/$1-$precision" --attention own --precision $precision || return 1
-  done
+  "$sanitizer" --tool "$1" --target-processes all --error-exitcode 1 --kernel-name kns=3gpu "${@:2}"
+}
+# sanitize_run TOOL PRECISION
+sanitize_run() {
+  sanitize "$1" "$TRAIN_GPT" --device cuda --layers 3 --heads 2 --width 128 --context 80 -b 2 -d 320 -x 2 -g 2 --val-batches 1 -n 0 \
+    -o "$runs/$1-$2" --attention own --precision "$2"
+}
+memcheck() { sanitize_run memcheck fp32 && sanitize_run memcheck bf16-lean; }
+# On Hopper, racecheck itself fails in a whole run in bf16. So those kernels are checked apart from the libraries'.
+racecheck() {
+  sanitize_run racecheck fp32 &&
+    OWN_ATTENTION=1 sanitize racecheck "$tests/ops_test" --gtest_brief=1 --gtest_filter='cuda/*/1:-*Linear*:*Multiply*:*Long*'
 }
 
 # ---- The order, with each part's limit in seconds. What a visit must not lose comes first, and PyTorch last. ----
@@ -279,6 +299,7 @@ all_parts() {
   part "operations" 90 operations
   part "engine" 40 engine
   part "NCCL" 90 nccl
+  part "hybrid sharding" 60 hybrid
   part "resume" 30 resume
   part "Llama speed" 120 llama_speed
   part "Llama, same bits" 45 llama_same_bits llama
@@ -287,8 +308,8 @@ all_parts() {
   part "packed, bits and loss" 60 packed_values
   part "LoRA speed" 180 lora_speed
   part "LoRA, same bits" 45 llama_same_bits lora --lora-rank 16
-  part "memcheck" 40 sanitize memcheck
-  part "racecheck" 40 sanitize racecheck
+  part "memcheck" 40 memcheck
+  part "racecheck" 60 racecheck
   part "PyTorch twin" 90 twin
   part "speed" "$seconds" peer_speed
 }

@@ -5,6 +5,7 @@
 #   dev/tests/hosts.sh up N                          makes host1 ... hostN
 #   dev/tests/hosts.sh run host1:3,host2:1 CMD...    runs CMD under mpirun, with that many ranks on each host
 #   dev/tests/hosts.sh sent K                        prints the bytes that host K has sent on its link
+#   dev/tests/hosts.sh slow K RATE                   lets host K send no more than that, such as 100mbit
 #   dev/tests/hosts.sh cut K                         silently drops every packet to and from host K
 #   dev/tests/hosts.sh mend K                        undoes that
 #   dev/tests/hosts.sh down                          ends whatever still runs on the hosts, and removes them
@@ -26,7 +27,7 @@ read -ra launcher <<< "${LAUNCH:-mpirun}"
 PATH+=:/usr/sbin:/sbin
 
 refuse() { echo "hosts.sh: $1" >&2; exit 2; }
-usage() { sed -n '2,15s/^# \?//p' "$self" >&2; exit 2; }
+usage() { sed -n '2,16s/^# \?//p' "$self" >&2; exit 2; }
 namespaces() { ip netns list | awk -v ours="$prefix." 'index($1, ours) == 1 { print $1 }'; }
 require_host() { grep -qxF "$prefix.$1" <<< "$(namespaces)" || refuse "there is no $1 for HOSTS_ID=$HOSTS_ID. Make it with: dev/tests/hosts.sh up N"; }
 
@@ -102,6 +103,7 @@ case ${1:-}:$# in
   up:2) up "$2" ;;
   down:1) down ;;
   sent:2) require_host "host$2"; ip netns exec "$prefix.host$2" cat /sys/class/net/eth0/statistics/tx_bytes ;;
+  slow:3) require_host "host$2"; tc -netns "$prefix.host$2" qdisc replace dev eth0 root tbf rate "$3" burst 256kb latency 50ms ;;
   # The host's own link stays up, so it gets no notice, as when a switch fails further along.
   cut:2) require_host "host$2"; ip -netns "$switch" link set "port$2" nomaster ;;
   mend:2) require_host "host$2"; ip -netns "$switch" link set "port$2" master bridge0 ;;

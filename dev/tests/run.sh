@@ -49,13 +49,13 @@ quick() {
   check "operations, data, plans and readers" "$tests/unit_test" --gtest_filter='-cuda/*'
   check "engine on 3 ranks" on 3 "$tests/engine_test" --gtest_filter='Engine.*'
   TRAIN_GPT=$tests/train_gpt check "processes" "$tests/process_test" \
-    --gtest_filter='Training.Matches*:Training.Ranks*:Training.Export*:Training.ThePlan*:Resume.OnAny*:Resume.Format*:BadInput.Flags*'
+    --gtest_filter='Training.Matches*:Training.Ranks*:Training.Export*:Planning.ItLooks*:Resume.OnAny*:Resume.Format*:BadInput.Flags*'
 }
 
 # In each suite the longest checks come first, so that no core idles at the end.
 cpu() {
   local -x TRAIN_GPT=$tests/train_gpt
-  local others='-Hosts.*:Emulated.*'
+  local others='-Hosts*:Emulated.*'
   for suite in 'Readme.*' 'Fault.*' 'Training.*:Memory.*:Llama.*' 'BadInput.*:Outputs.*' 'Resume.*:Damage.*' 'Divergence.*' 'Actions.*'; do
     check "processes: ${suite//.\*/}" "$tests/process_test" --gtest_filter="$suite"
     others+=:$suite
@@ -64,7 +64,7 @@ cpu() {
   FAULT_SLOW=20 check "processes: kills, signals and full disks, with slowed saves" "$tests/process_test" \
     --gtest_filter='Fault.ASignalAtOne*:Fault.SIGUSR1*:Fault.ADead*:Fault.*Failed*:Fault.AToken*:Fault.*NotFinite*:Resume.*Kill*'
   if reason=$(dev/tests/hosts.sh available 2>&1); then
-    check "processes: across two hosts" "$tests/process_test" --gtest_filter='Hosts.*'
+    check "processes: across two hosts" "$tests/process_test" --gtest_filter='Hosts*'
   else
     echo "skipped jobs across two hosts: $reason"
   fi
@@ -80,6 +80,7 @@ cpu() {
     on 2 setarch "$(uname -m)" -R "$tests/engine_test_tsan" --gtest_filter="$ordering_tests"
   check "test_gpt on 8 ranks" on 8 "$BIN/test_gpt"
   for ranks in 8 3; do check "engine on $ranks ranks" on $ranks "$tests/engine_test" --gtest_filter='Engine.*'; done
+  for ranks in 6 2; do check "hybrid sharding on $ranks ranks" on $ranks "$tests/engine_test" --gtest_filter='Hybrid.*'; done
   check "packed conversations on 2 ranks" on 2 "$tests/engine_test" --gtest_filter='*/Packing.*'
 }
 
@@ -89,6 +90,7 @@ emulated() {
   local -x TEST_DEVICE=cuda EMULATOR_GPUS=3
   TRAIN_GPT=$emulated/train_gpt check "emulated: processes" "$tests/process_test" --gtest_filter='Emulated.*'
   EMULATOR_SEED=2 check "emulated: engine on 3 GPUs, seed 2" on 3 "$emulated/engine_test" --gtest_filter='Engine.*'
+  EMULATOR_GPUS=4 EMULATOR_SEED=2 check "emulated: hybrid sharding on 4 GPUs" on 4 "$emulated/engine_test" --gtest_filter='Hybrid.So*:Hybrid.Both*'
   check "emulated: test_gpt" on 2 "$emulated/test_gpt" --device cuda --seq-len 16
   for job in "2 2 0" "2 2 1" "1 1 1" "2 1 5"; do
     read -r ranks gpus seed <<< "$job"
@@ -108,7 +110,7 @@ emulated() {
   check "emulated: launches at real sizes" on 2 "$emulated/engine_test" --gtest_filter='RealSizes.*'
   EMULATOR_GPUS=1 check "emulator: itself" "$emulated/emulator_test"
   check "emulator: its NCCL" on 2 "$emulated/nccl_test"
-  for difference in operation count type direction; do
+  for difference in operation count type direction order; do
     check "emulator: ranks that disagree on $difference" refused "emulator: ranks disagree" on 2 "$emulated/nccl_test" --disagree $difference
   done
 }

@@ -98,7 +98,7 @@ void work_step(Fsdp& fsdp, const Tensor& inbox) {
   heading(fsdp, "0. Before the step");
   show_slice(fsdp, "weights", mine.weights);
 
-  fsdp.begin_round({.step = 1, .first = 0, .count = ranks, .is_last = true});
+  fsdp.begin_round(fsdp.round(1, ranks, 0));
   compute_gradient(fsdp, &totals);
 
   heading(fsdp, "3. Exchange");

@@ -18,6 +18,8 @@ from recipe import Recipe
 
 HERE = Path(__file__).resolve().parent
 SCRIPTS = HERE.parents[1] / "scripts"
+# With --val-every 0 train_gpt would train on the text's last tenth too, which the twin leaves out.
+ONLY_TRAIN = ["--no-shuffle", "--val-every", "1000000000", "--val-batches", "1", "--generate", "0", "-n", "0"]
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,7 @@ def from_launch_sh(function: str) -> list[str]:
 def run_train_gpt(recipe: Recipe, ranks: int, flags: list[str], out: Path, program: str = "") -> Run:
     """`program` takes the place of TRAIN_GPT."""
     launch = [*(["env", f"TRAIN_GPT={program}"] if program else []), *from_launch_sh("launch")]
-    # With --val-every 0 it would train on the text's last tenth too, which the twin leaves out.
-    only_train = ["--no-shuffle", "--val-every", "1000000000", "--val-batches", "1"]
-    only_train += ["--generate", "0", "--checkpoint-every", "0"]
-    return run([*launch, str(ranks), *recipe.flags(), *only_train, *flags], out)
+    return run([*launch, str(ranks), *recipe.flags(), *ONLY_TRAIN, *flags], out)
 
 
 def run_twin(recipe: Recipe, mode: str, ranks: int, flags: list[str], out: Path) -> Run:

@@ -61,7 +61,11 @@ def distribute(model: Any, options: argparse.Namespace, device: torch.device) ->
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = init_device_mesh(device.type, (options.ranks,))
+        if options.hosts > 1:
+            shape = (options.hosts, options.ranks // options.hosts)
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+        else:
+            mesh = init_device_mesh(device.type, (options.ranks,))
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if options.precision == "bf16" else None)
         for unit in (*model.blocks, model):
             fully_shard(unit, mesh=mesh, mp_policy=policy)
@@ -104,6 +108,8 @@ class Trainer:
         for j in mine:
             # DDP communicates once a step. FSDP2 does in every round, as stage 3 does: else it holds whole gradients.
             local = self.options.mode == "ddp" and j != mine[-1]
+            if self.sharded:
+                self.model.set_requires_all_reduce(j == mine[-1])  # With HSDP, hosts then exchange once a step.
             with self.loss_of.no_sync() if local else contextlib.nullcontext():
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
                     loss = self.loss_of(*self.batches[j])
@@ -120,6 +126,7 @@ class Trainer:
         squares = torch.stack(torch._foreach_norm(gradients)).double().square().sum()
         if self.sharded:
             dist.all_reduce(squares)
+            squares /= self.options.hosts  # Each has all of the gradient.
         norm = squares.sqrt()
         if self.recipe.clip > 0:
             torch._foreach_mul_(gradients, (self.recipe.clip / norm).clamp(max=1).float())

@@ -5,6 +5,7 @@
     dev/twin/twin.py --weights runs/start --mode fsdp2 --ranks 2 --out runs/twin
 
 With --weights it also writes its final ones to OUT/weights.pt. It starts its own ranks, all on this host.
+Only with --hosts is each rank started by MPICH's launcher, on the hosts that dev/tests/hosts.sh makes.
 """
 
 import argparse
@@ -34,6 +35,7 @@ def parse() -> tuple[Recipe, argparse.Namespace]:
     parser.add_argument("--weights", type=Path, help="a folder from train_gpt --export (random weights, for timing)")
     parser.add_argument("--mode", choices=MODES, default="single", help="(single: one process)")
     parser.add_argument("--ranks", type=int, default=1, help="for ddp and fsdp2 (1)")
+    parser.add_argument("--hosts", type=int, default=1, help="for fsdp2: shard within each, as HSDP does (1)")
     parser.add_argument("--implementation", choices=IMPLEMENTATIONS, help="(transformers, if it is installed)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="(cpu)")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 keeps fp32 weights (fp32)")
@@ -46,6 +48,8 @@ def parse() -> tuple[Recipe, argparse.Namespace]:
         raise Failure(f"--ranks {options.ranks} does not divide a step's {recipe.micro_batches} micro-batches.")
     if options.mode == "single" and options.ranks > 1:
         raise Failure("several --ranks need --mode ddp or --mode fsdp2.")
+    if options.hosts < 1 or options.ranks % options.hosts or (options.hosts > 1 and "PMI_RANK" not in os.environ):
+        raise Failure("--hosts must divide --ranks, and MPICH's launcher must start the ranks.")
     options.implementation = options.implementation or ("transformers" if is_installed("transformers") else "plain")
     require("torch")
     if options.implementation == "transformers":
@@ -75,6 +79,12 @@ def main() -> int:
     if options.device == "cuda":
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # Larger models then fit.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if options.hosts > 1:
+        from rank import train
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+        train(recipe, options, int(os.environ["PMI_RANK"]), options.out.absolute() / "rendezvous")
+        return 0
 
     with tempfile.TemporaryDirectory() as folder:
         scratch, spawn = Path(folder), multiprocessing.get_context("spawn")

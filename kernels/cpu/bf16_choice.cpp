@@ -1,14 +1,14 @@
-// Chooses who multiplies bf16: AMX where this machine has it and it works, and otherwise vectors. Both give the same
-// bits, so each process chooses for itself.
+// Chooses who multiplies bf16: one of bf16_units.h where this machine has it and it works, and otherwise vectors. All
+// give the same bits, so each process chooses for itself.
 #include <cerrno>
 #include <vector>
 
-#include "kernels/cpu/amx.h"
+#include "kernels/cpu/bf16_units.h"
 #include "kernels/cpu/device.h"
 #include "kernels/error.h"
 #include "kernels/numerics.h"
 
-#ifdef WITH_AMX
+#ifdef WITH_BF16_UNITS
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -17,12 +17,14 @@
 namespace cpu {
 namespace {
 
+constexpr const char *amx_name = "AMX", *dot_product_name = "AVX-512 bf16";
+
 struct Bf16Choice {
   const Multiplier<bf16>* multiplier = &vector_multiplier<bf16>();
-  CpuUnit unit = {.name = cpu_vectors(), .why_not_amx = ""};
+  CpuUnit unit = {.name = cpu_vectors(), .refusal = ""};
 };
 
-#ifdef WITH_AMX
+#ifdef WITH_BF16_UNITS
 // Linux saves the tile registers' 8 KB only for a process that has asked for them. Older headers lack these numbers.
 constexpr long list_features = 0x1021, request_feature = 0x1023, tile_feature = 18;
 
@@ -35,6 +37,9 @@ bool processor_has_amx() {
   unsigned a = 0, b = 0, c = 0, d = 0;
   return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d >> 22 & 1) != 0;
 }
+
+// Intel's processors have the dot product too, but there it is slower than widening.
+bool has_fast_dot_product() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16"); }
 
 // A fixed product, with whole blocks and edges. Its factors differ widely in size, so that the order of the sum shows.
 std::vector<float> trial_product(const Multiplier<bf16>& multiplier, bool transposed) {
@@ -52,22 +57,30 @@ std::vector<float> trial_product(const Multiplier<bf16>& multiplier, bool transp
 
 Bf16Choice choose_for_bf16() {
   Bf16Choice choice;
-  const auto agrees = [&](bool transposed) {
-    return trial_product(amx_multiplier(), transposed) == trial_product(*choice.multiplier, transposed);
+  const auto take_if_right = [&](const Multiplier<bf16>& unit, const char* name) {
+    const auto agrees = [&](bool transposed) {
+      return trial_product(unit, transposed) == trial_product(vector_multiplier<bf16>(), transposed);
+    };
+    if (agrees(false) && agrees(true)) {
+      choice.multiplier = &unit;
+      choice.unit.name = name;
+    } else {
+      choice.unit.refusal = cat(name, ", but it gave other bits than vectors in a trial product");
+    }
   };
+  if (has_fast_dot_product()) take_if_right(squares::dot_product_multiplier(), dot_product_name);
   if (!linux_offers_tiles()) {
-    if (processor_has_amx()) choice.unit.why_not_amx = "the system does not offer it, as Linux does from 5.16 on";
+    if (processor_has_amx()) choice.unit.refusal = "AMX, but the system does not offer it, as Linux does from 5.16 on";
   } else if (syscall(SYS_arch_prctl, request_feature, tile_feature) != 0) {
-    choice.unit.why_not_amx = cat("Linux refused it (", std::strerror(errno), ")");
-  } else if (!agrees(false) || !agrees(true)) {
-    choice.unit.why_not_amx = "it gave other bits than vectors in a trial product";
+    choice.unit.refusal = cat("AMX, but Linux refused it (", std::strerror(errno), ")");
   } else {
-    choice = {.multiplier = &amx_multiplier(), .unit = {.name = "AMX", .why_not_amx = ""}};
+    take_if_right(squares::amx_multiplier(), amx_name);
   }
   return choice;
 }
 #else
 bool linux_offers_tiles() { return false; }
+bool has_fast_dot_product() { return false; }
 Bf16Choice choose_for_bf16() { return {}; }
 #endif
 
@@ -82,5 +95,9 @@ const Multiplier<bf16>& best_multiplier(bf16) { return *bf16_choice().multiplier
 
 }  // namespace cpu
 
-bool cpu_offers_amx() { return cpu::linux_offers_tiles(); }
+std::string cpu_bf16_offer() {
+  if (cpu::linux_offers_tiles()) return cpu::amx_name;
+  return cpu::has_fast_dot_product() ? cpu::dot_product_name : "";
+}
+
 CpuUnit cpu_unit(Type type) { return type == Type::bf16 ? cpu::bf16_choice().unit : CpuUnit{cpu_vectors(), ""}; }

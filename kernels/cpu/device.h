@@ -10,12 +10,13 @@ std::unique_ptr<Device> make_cpu_device(int threads);
 
 // The part of the processor that multiplies matrices of some type here.
 struct CpuUnit {
-  std::string name;         // "AMX", or what cpu_vectors says.
-  std::string why_not_amx;  // Empty, unless the processor has AMX for this type and it cannot be used.
+  std::string name;     // "AMX", "AVX-512 bf16", or what cpu_vectors says.
+  std::string refusal;  // If the processor has a faster unit for this type that cannot be used: which, and why not.
 };
 CpuUnit cpu_unit(Type type);
 std::string cpu_vectors();  // Such as "256-bit vectors".
-bool cpu_offers_amx();      // This only asks the system, and tries nothing.
+// The unit that would make bf16 faster than fp32 here, or nothing. This only asks the system, and tries nothing.
+std::string cpu_bf16_offer();
 
 // Runs whose arithmetic has the same name give the same bits, on any processor and with any unit. After a change that
 // moves a type's hashes in dev/tests/bits/table.txt, its version must rise to a number that neither type has had.

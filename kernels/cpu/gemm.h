@@ -10,8 +10,8 @@
 //   odd  = the same for odd k
 //   c += even + odd
 //
-// Vector instructions can follow that order at little cost. So bf16 gives the same bits with AMX (amx.cpp) and without
-// it (gemm.cpp).
+// Vector instructions can follow that order at little cost. So bf16 gives the same bits with instructions that are made
+// for it (bf16_units.h) and without them (gemm.cpp).
 #pragma once
 
 #include <utility>

@@ -9,7 +9,7 @@ static std::string checksum_of(Json manifest) {
 }
 
 static i64 version_for(const Manifest& manifest) {
-  if (!manifest.sources.empty()) return 3;
+  if (!manifest.sources.empty() || manifest.settings.value("replicas", 1) > 1) return 3;
   return manifest.settings.value("lora_rank", 0) > 0 ? 2 : 1;
 }
 

@@ -13,7 +13,7 @@ Save::Save(const Layout& layout, Group& group, fs::path run, i64 step, StateRead
 // disk. So the time limit is kept by a third thread. It starts anew with every call that does return.
 void Save::start_writer(std::function<void()> work) {
   const auto give_up = [this] {
-    abort_job(cat("rank ", group_.rank(), " waited more than ", group_.timeout, " s (--timeout) for the disk of ",
+    abort_job(cat("rank ", group_.job.rank(), " waited more than ", group_.timeout, " s (--timeout) for the disk of ",
                   run_.string(), ", while it saved step ", step_, ". Earlier checkpoints are unharmed. Check that ",
                   "disk on host ", host_name(), ", and continue with --resume."));
   };

@@ -30,8 +30,11 @@ class Communicator {
 
   int rank() const { return group_.rank(); }
   int size() const { return group_.size(); }
-  i64 bytes_sent() const { return sent_; }
-  void set_step(i64 step) { group_.step = step; }  // A message about a time-out names the step.
+  virtual i64 bytes_sent() const { return sent_; }
+  void set_step(i64 step) { group_.job.step = step; }  // A message about a time-out names the step.
+
+  // The ranks that slice the weights among them. That is all of them, except with hybrid sharding (two_levels.h).
+  virtual Communicator& shard_group() { return *this; }
 
   // Slice r of `whole` becomes rank r's `mine`, on every rank. `mine` may already be in its place there.
   void all_gather(const Tensor& whole, const Tensor& mine) { queue({Collective::all_gather, whole, mine}); }
@@ -70,6 +73,13 @@ class Communicator {
   }
 
  protected:
+  virtual void queue(const Collective& c) {
+    // An all-reduce is a reduce-scatter followed by an all-gather, so it sends twice as much.
+    const i64 bytes = (c.kind == Collective::all_to_all ? c.part : c.whole).bytes();
+    sent_ += (c.kind == Collective::all_reduce ? 2 : 1) * sent_by_each(bytes, size());
+    device_.observer({c.name(), Stream::comm}, [&] { carry(c); });
+  }
+
   void copy(const Tensor& to, const Tensor& from) {
     if (to.data != from.data) device_.copy(to.data, from.data, from.bytes(), Stream::comm);
   }
@@ -78,13 +88,6 @@ class Communicator {
   Group& group_;
 
  private:
-  void queue(const Collective& c) {
-    // An all-reduce is a reduce-scatter followed by an all-gather, so it sends twice as much.
-    const i64 bytes = (c.kind == Collective::all_to_all ? c.part : c.whole).bytes();
-    sent_ += (c.kind == Collective::all_reduce ? 2 : 1) * sent_by_each(bytes, size());
-    device_.observer({c.name(), Stream::comm}, [&] { carry(c); });
-  }
-
   i64 sent_ = 0;
 };
 

@@ -7,9 +7,21 @@
 
 #include "src/base/host.h"
 
-Group::Group(MPI_Comm communicator, double timeout_seconds) : mpi(communicator), timeout(timeout_seconds) {
+Group::Group(MPI_Comm communicator, double timeout_seconds) : job(*this), mpi(communicator), timeout(timeout_seconds) {
   MPI_Comm_rank(mpi, &rank_);
   MPI_Comm_size(mpi, &size_);
+}
+
+// MPI has only a blocking call for this, so it gets its deadline from another thread.
+Group::Group(Group& parent, int color, int key) : job(parent.job), mpi(MPI_COMM_NULL), timeout(parent.timeout) {
+  within(
+      timeout, [&] { MPI_Comm_split(parent.mpi, color, key, &mpi); }, [&] { give_up("split into shard groups"); });
+  MPI_Comm_rank(mpi, &rank_);
+  MPI_Comm_size(mpi, &size_);
+}
+
+Group::~Group() {
+  if (&job != this) MPI_Comm_free(&mpi);
 }
 
 // MPI's blocking calls spin, which starves the very ranks that they wait for when ranks outnumber cores.
@@ -27,8 +39,8 @@ void Group::finish(const char* collective) {
 }
 
 void Group::give_up(const char* collective) const {
-  abort_job(cat("rank ", rank_, " waited more than ", timeout, " s (--timeout) ",
-                step > 0 ? cat("at step ", step.load()) : "before step 1", " for the ", collective,
+  abort_job(cat("rank ", job.rank(), " waited more than ", timeout, " s (--timeout) ",
+                job.step > 0 ? cat("at step ", job.step.load()) : "before step 1", " for the ", collective,
                 ". Another rank is frozen or very slow. Continue with --resume, with a larger --timeout if it was "
                 "only slow."));
 }
@@ -72,10 +84,11 @@ std::vector<float> Group::join_on_leader(std::span<const float> mine) {
 }
 
 std::optional<Error> Group::first_error(const std::optional<Error>& mine) {
-  const std::vector<std::string> messages = collect(std::string(mine ? mine->what() : ""));
+  const std::string where = job.is_leader() ? "" : cat("on rank ", job.rank(), ", ");
+  const std::vector<std::string> messages = collect(mine ? where + mine->what() : "");
   const auto first = std::ranges::find_if(messages, [](const std::string& text) { return !text.empty(); });
   if (first == messages.end()) return {};
-  return agreed(Error(first == messages.begin() ? "" : cat("on rank ", first - messages.begin(), ", "), *first));
+  return agreed(Error(*first));
 }
 
 void Group::agree(const std::function<void()>& work) {

@@ -21,6 +21,9 @@ class Group {
  public:
   // No other MPI communicator is ever used, so a group can be the data-parallel axis of a larger job.
   explicit Group(MPI_Comm communicator, double timeout_seconds = 600);
+  // Those of the parent's ranks that name the same `color`, numbered in the order of their keys.
+  Group(Group& parent, int color, int key);
+  ~Group();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -60,10 +63,11 @@ class Group {
   void finish(const char* collective);
   [[noreturn]] void give_up(const char* collective) const;
 
+  Group& job;  // The group that this one was split from, or itself. Messages call ranks by their numbers there.
   MPI_Comm mpi;
   MPI_Request request{};
   const double timeout;
-  std::atomic<i64> step{0};  // The step in progress, for the message about a time-out.
+  std::atomic<i64> step{0};  // The job's step in progress, for the message about a time-out.
 
  private:
   int rank_ = 0, size_ = 1;

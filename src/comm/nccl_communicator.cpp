@@ -1,5 +1,5 @@
-// The collectives through NCCL, from GPU to GPU. There is one NCCL communicator, one stream and one calling thread,
-// so the collectives run in the same order on every rank and cannot deadlock each other.
+// The collectives through NCCL, from GPU to GPU. There is one stream and one calling thread, even where hybrid sharding
+// has two communicators. So the collectives run in the same order on every rank, and cannot deadlock each other.
 #include <nccl.h>
 
 #include "kernels/cuda/device.h"
@@ -20,13 +20,15 @@ class NcclCommunicator final : public Communicator {
         stream_(device.comm_stream()),
         watchdog_(group, gpu_index, [this] { return fault(); }) {
     ncclUniqueId id{};
-    group.on_leader([&] { CHECK(ncclGetUniqueId(&id)); });
+    group.job.agree([&] {
+      if (group.is_leader()) CHECK(ncclGetUniqueId(&id));
+    });
     id = group.collect(id)[0];
     watchdog_.watch("start", stream_, [&] {
       // The other ranks are waiting for this one inside the same call, so there is nobody to agree with.
       ncclComm_t made = nullptr;
       if (const ncclResult_t status = ncclCommInitRank(&made, size(), id, rank()); status != ncclSuccess) {
-        abort_job(cat("on rank ", rank(), ", NCCL could not start: ", failure_text(status),
+        abort_job(cat("on rank ", group.job.rank(), ", NCCL could not start: ", failure_text(status),
                       ". Every rank must see all of its host's GPUs: with srun, add --gpu-bind=none. In a container, "
                       "NCCL also needs shared memory (docker run --shm-size 1g)."));
       }

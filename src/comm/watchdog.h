@@ -57,7 +57,7 @@ class Watchdog {
       }
       if (pending_.empty()) continue;
       const std::string collective = cat("NCCL ", pending_[0].collective), fault = fault_();
-      if (!fault.empty()) abort_job(cat("on rank ", group_.rank(), ", the ", collective, " failed: ", fault));
+      if (!fault.empty()) abort_job(cat("on rank ", group_.job.rank(), ", the ", collective, " failed: ", fault));
       if (waited_.seconds() > group_.timeout) group_.give_up(collective.c_str());
     }
   }

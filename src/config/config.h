@@ -125,7 +125,6 @@ struct DataConfig {
 
   i64 micro_batch_tokens() const { return micro_batch * seq_len; }
   i64 micro_batches() const { return batch_tokens / micro_batch_tokens(); }
-  i64 accumulation_rounds(i64 ranks) const { return ceil_div(micro_batches(), ranks); }
 };
 
 enum class Schedule { cosine, linear, constant, wsd };
@@ -148,6 +147,7 @@ struct ShardingConfig {
   Reduce reduce = Reduce::ordered;
   Recompute recompute = Recompute::none;
   Precision precision = Precision::by_device;
+  i64 replicas = 1, shard_ranks = unset;  // For hybrid sharding: see src/fsdp/replicas.h.
 
   // The ZeRO stages are no more than these three facts.
   bool slices_optimizer() const { return stage >= 1; }
@@ -158,6 +158,13 @@ struct ShardingConfig {
   Type weight_type() const { return precision == Precision::fp32 ? Type::f32 : Type::bf16; }
   Type gradient_type() const { return precision == Precision::bf16_lean ? Type::bf16 : Type::f32; }
   bool has_master() const { return precision == Precision::bf16; }
+
+  // Of this many ranks, how many slice the weights among them. Without replicas, all do. Otherwise it is shard_ranks,
+  // or the next number that cuts the ranks into equal groups, and into no more of those than there are replicas.
+  i64 shard_size(i64 ranks) const {
+    const i64 groups = std::min(replicas, ranks / std::clamp<i64>(shard_ranks, 1, ranks));
+    return ranks / largest_divisor(ranks, groups);
+  }
 };
 
 enum class DeviceKind { automatic, cuda, cpu };
@@ -181,6 +188,12 @@ struct TrainingConfig {
   OptimizerConfig optimizer;
   ShardingConfig sharding;
   DeviceConfig device;
+
+  // How many micro-batches each of this many ranks computes in a step, idle ranks included.
+  i64 accumulation_rounds(i64 ranks) const {
+    const i64 S = sharding.shard_size(ranks), R = sharding.replicas;
+    return ceil_div(R, ranks / S) * ceil_div(data.micro_batches() / R, S);
+  }
 
   // cuDNN takes packed sequences only in multiples of 128.
   i64 longest_pass() const { return data.packed && device.is_gpu() ? round_up(data.seq_len, 128) : data.seq_len; }

@@ -3,13 +3,21 @@
 
 #include "src/config/config.h"
 
+// The machines that --plan is for.
+struct PlanConfig {
+  i64 ranks = unset, hosts = unset;
+  std::string card;
+  double network = 400e9;  // Bits a second, for each host.
+};
+
 struct Settings : TrainingConfig {
   std::string model_name = "tiny";
   std::string adapter, moved_base, base_name;
   SamplingConfig sampling;
   OutputConfig output;
   std::string resume_from;
-  i64 stop_after = unset, plan_ranks = unset;
+  PlanConfig planned;
+  i64 stop_after = unset;
   double timeout = 600;
   bool resume = false, plan = false, json = false, trust_data = false, pause_to_save = false;
 

@@ -12,7 +12,8 @@ static void expect(bool condition, const char* mistake, i64 unit) {
 
 Shards::Shards(Arena& arena, const Layout& layout, const ShardingConfig& wanted) : config(wanted) {
   // A lone rank's slices are the whole units, so copying its weights into buffers would only waste time.
-  if (layout.ranks == 1) config.stage = std::min<i64>(config.stage, 2);
+  const i64 shard_ranks = config.shard_size(layout.ranks);
+  if (shard_ranks == 1) config.stage = std::min<i64>(config.stage, 2);
 
   std::vector<i64> weight_sizes = {0, 0}, gradient_sizes = {0, 0};  // Of each buffer.
   for (const Unit& unit : layout.units) {
@@ -21,7 +22,8 @@ Shards::Shards(Arena& arena, const Layout& layout, const ShardingConfig& wanted)
       return arena.take(heading, type, 1, sliced ? unit.size / layout.ranks : unit.size);
     };
     UnitState state;
-    state.weights = take(&Bytes::weights, config.weight_type(), config.slices_weights());
+    const i64 weights_held = config.slices_weights() ? unit.size / shard_ranks : unit.size;
+    state.weights = arena.take(&Bytes::weights, config.weight_type(), 1, weights_held);
     if (!unit.frozen) {
       state.gradients = take(&Bytes::gradients, config.gradient_type(), config.slices_gradients());
       if (config.has_master()) state.master = take(&Bytes::optimizer, Type::f32, config.slices_optimizer());
@@ -46,12 +48,20 @@ Shards::Shards(Arena& arena, const Layout& layout, const ShardingConfig& wanted)
     if (config.slices_weights()) weight_buffers.push_back(take_buffer(weight_sizes[i]));
     gradient_buffers.push_back(take_buffer(gradient_sizes[i]));
   }
-  if (config.reduce == Reduce::ordered && layout.ranks > 1)
+  if (config.reduce == Reduce::ordered && shard_ranks > 1)
     received = take_buffer(std::min(weight_sizes[0], std::ranges::max(gradient_sizes)));
+  if (config.replicas > 1) replicas = take_replica_memory(arena, layout, config);
 }
 
 Fsdp::Fsdp(Device& its_device, Communicator& its_comm, const Layout& its_layout, const Shards& shards, i64 its_seed)
-    : device(its_device), comm(its_comm), layout(its_layout), config(shards.config), seed(its_seed), shards_(shards) {
+    : device(its_device),
+      comm(its_comm),
+      layout(its_layout),
+      config(shards.config),
+      seed(its_seed),
+      shards_(shards),
+      shard_group_(comm.shard_group()) {
+  if (config.replicas > 1) replicas_.emplace(*this, shards);
   const auto add_buffer = [&](std::vector<Buffer>& buffers, const Tensor& memory) {
     buffers.push_back({.memory = memory, .filled = device.create_event(), .free = device.create_event()});
     device.record(buffers.back().free, Stream::compute);
@@ -68,14 +78,17 @@ Fsdp::Fsdp(Device& its_device, Communicator& its_comm, const Layout& its_layout,
   for (const Tensor& memory : shards.gradient_buffers) add_buffer(gradient_buffers_, memory);
 }
 
+// A whole array starts at element 0 of the unit, and a sliced one where the slice does that has this rank's elements.
+Tensor Fsdp::part(const Tensor& held, i64 unit, Range range) const {
+  if (!held) return {};
+  const i64 start = owned(unit).begin / held.size() * held.size();
+  return held.slice(range.begin - start, range.size());
+}
+
 UnitState Fsdp::state(i64 unit, Range range) const {
-  const auto part = [&](const Tensor& held) {
-    // A whole array starts at element 0 of the unit, and a sliced one at this rank's first element.
-    const i64 start = held.size() == whole(unit).size() ? 0 : owned(unit).begin;
-    return held ? held.slice(range.begin - start, range.size()) : Tensor{};
-  };
+  const auto of = [&](const Tensor& held) { return part(held, unit, range); };
   const UnitState& held = shards_.units[unit];
-  return {part(held.weights), part(held.gradients), part(held.master), part(held.mean), part(held.variance)};
+  return {of(held.weights), of(held.gradients), of(held.master), of(held.mean), of(held.variance)};
 }
 
 // ---- Weights ----
@@ -88,7 +101,9 @@ void Fsdp::prefetch(i64 unit) {
 
   // Compute may still be reading the weights that are in this buffer.
   device.wait(Stream::comm, buffer.free);
-  if (gathers(layout.units[unit].frozen)) comm.all_gather(contents(buffer), state(unit, owned(unit)).weights);
+  if (replicas_) replicas_->share_weights(unit);
+  if (gathers(layout.units[unit].frozen))
+    shard_group_.all_gather(contents(buffer), part(shards_.units[unit].weights, unit, shard(unit)));
   device.record(buffer.filled, Stream::comm);
 }
 
@@ -111,6 +126,7 @@ void Fsdp::release(i64 unit) {
 }
 
 void Fsdp::forget_gathered() {
+  if (replicas_) replicas_->forget_shared();
   for (Buffer& buffer : weight_buffers_) {
     expect(!buffer.lent, "was updated while in use", buffer.unit);
     buffer.unit = -1;
@@ -150,62 +166,62 @@ void Fsdp::reduce_gradient(i64 unit) {
     reduce_natively(unit, contents(buffer));
   }
   device.record(buffer.free, Stream::comm);
+  if (replicas_ && round_.is_last) replicas_->add_group_sums(unit, round_);
 }
 
 // This is a reduce-scatter done in two halves. First every rank sends each owner its slice of the gradient. Then the
 // owner adds what it received, in the order of the micro-batches. That moves as many bytes as a library's ring would.
 // But the sum is always ((g0 + g1) + g2) + ..., whichever ranks computed the terms, so its bits do not depend on N.
 void Fsdp::reduce_in_order(i64 unit, const Tensor& gradient) {
-  const Range mine = owned(unit);
+  const Range mine = shard(unit);
+  const i64 N = shard_group_.size();
   // The inbox has room for one ordinary unit at most, so a larger unit travels in several pieces. A lone rank receives
   // only from itself, and leaves the gradient where it is.
-  const Tensor& inbox = comm.size() == 1 ? gradient : shards_.received;
-  const i64 most = inbox.size() / comm.size();
+  const Tensor& inbox = N == 1 ? gradient : shards_.received;
+  const i64 most = inbox.size() / N;
   for (i64 done = 0; done < mine.size(); done += most) {
     const Range piece{mine.begin + done, std::min(mine.begin + done + most, mine.end)};
-    const Tensor received = inbox.view(0, comm.size(), piece.size());  // One row from each rank.
-    comm.all_to_all(received, gradient, done);
-    device.run(AddGradients{.sum = state(unit, piece).gradients,
+    const Tensor received = inbox.view(0, N, piece.size());  // One row from each rank.
+    shard_group_.all_to_all(received, gradient, done);
+    device.run(AddGradients{.sum = sum(unit, piece),
                             .parts = received.row_range(0, round_.count),
-                            .from_zero = round_.first == 0,
+                            .from_zero = round_.is_first,
                             .first_part = round_.first,
                             .noise = rounding(unit, piece.begin)},
                Stream::comm);
   }
   // In stage 0 every rank updates everything, so it needs the other owners' sums too. A reduce-scatter followed by
   // this all-gather is the all-reduce of ordinary data parallelism.
-  if (!config.slices_optimizer() && round_.is_last) {
-    comm.all_gather(shards_.units[unit].gradients, state(unit, mine).gradients);
-  }
+  if (!config.slices_optimizer() && round_.is_last && !replicas_)
+    shard_group_.all_gather(sum(unit, whole(unit)), sum(unit, mine));
 }
 
 // This is the textbook form. The library adds the ranks' gradients, in an order of its own that depends on N.
 void Fsdp::reduce_natively(i64 unit, const Tensor& gradient) {
-  const auto add = [&](const Tensor& sum, const Tensor& term, bool from_zero, i64 micro_batch, i64 first) {
+  const auto add = [&](const Tensor& to, const Tensor& term, bool from_zero, i64 micro_batch, i64 first) {
     const Noise noise = rounding(unit, first);
     device.run(
-        AddGradients{.sum = sum, .parts = term, .from_zero = from_zero, .first_part = micro_batch, .noise = noise},
+        AddGradients{.sum = to, .parts = term, .from_zero = from_zero, .first_part = micro_batch, .noise = noise},
         Stream::comm);
   };
-  if (comm.rank() >= round_.count) device.fill(gradient, 0, Stream::comm);  // This rank had no micro-batch.
+  if (round_.is_idle) device.fill(gradient, 0, Stream::comm);
 
   // A rank that has room for the whole sum adds up its own micro-batches there, and communicates once a step.
   const bool once = !config.slices_gradients();
   if (once) {
-    const Tensor& my_sum = shards_.units[unit].gradients;
-    add(my_sum, gradient, round_.first == 0, round_.first + comm.rank(), 0);
+    const Tensor my_sum = sum(unit, whole(unit));
+    add(my_sum, gradient, round_.is_first, round_.first + shard_group_.rank(), 0);
     if (!round_.is_last) return;
-    add(gradient, my_sum, true, round_.first + comm.rank(), 0);  // It travels in the buffer's type.
+    add(gradient, my_sum, true, round_.first + shard_group_.rank(), 0);  // It travels in the buffer's type.
   }
 
   if (config.slices_optimizer()) {
-    comm.reduce_scatter(gradient);
+    shard_group_.reduce_scatter(gradient);
   } else {
-    comm.all_reduce(gradient);
+    shard_group_.all_reduce(gradient);
   }
-  const Range mine = updated(unit);
-  add(state(unit, mine).gradients, gradient.slice(mine.begin, mine.size()), once || round_.first == 0, round_.first,
-      mine.begin);
+  const Range mine = config.slices_optimizer() ? shard(unit) : whole(unit);
+  add(sum(unit, mine), gradient.slice(mine.begin, mine.size()), once || round_.is_first, round_.first, mine.begin);
 }
 
 // A sum that is kept in bf16 is rounded at random. The random numbers depend on an element's place in its unit,

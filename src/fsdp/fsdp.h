@@ -21,12 +21,12 @@
 //   reduce_gradient(unit)                send each slice of the gradient to its owner, who adds it to the step's sum
 //
 // The collectives run on the communication stream, while the compute stream works on another buffer.
+//
+// On a first reading, take `replicas_` to be empty, the shard group to be all ranks, and a rank's shard to be the slice
+// that it owns. They differ only with hybrid sharding, which replicas.h adds on top.
 #pragma once
 
-#include "src/comm/communicator.h"
-#include "src/config/config.h"
-#include "src/fsdp/arena.h"
-#include "src/fsdp/layout.h"
+#include "src/fsdp/replicas.h"
 
 // What lasts from step to step, for one unit. Each tensor is the whole unit or this rank's slice, as the stage says.
 struct UnitState {
@@ -47,15 +47,7 @@ struct Shards {
   std::vector<Tensor> weight_buffers;    // There are none unless the weights are sliced.
   std::vector<Tensor> gradient_buffers;  // For one micro-batch's gradient.
   Tensor received;                       // Where the all-to-all puts what the other ranks send.
-};
-
-// A step has G micro-batches. In each round, the N ranks compute the next N of them, one each. Ranks that are left
-// over in the last round compute too, so that all make the same collectives, but their gradients are ignored.
-struct Round {
-  i64 step;
-  i64 first;  // The number of rank 0's micro-batch.
-  i64 count;  // How many ranks have a micro-batch.
-  bool is_last;
+  ReplicaMemory replicas;
 };
 
 class Fsdp {
@@ -69,6 +61,10 @@ class Fsdp {
   // Call this when the owners' slices have changed, because every gathered copy is then out of date.
   void forget_gathered();
 
+  // Round number i of a step that has G micro-batches.
+  Round round(i64 step, i64 G, i64 i) const {
+    return replicas_ ? replicas_->round(step, G, i) : Round(step, {0, G}, i, comm);
+  }
   void begin_round(const Round& round) { round_ = round; }
   // The gradient is zero, except in the parameters that are to be overwritten. A frozen unit's is an empty tensor.
   Tensor acquire_gradient(i64 unit);
@@ -76,7 +72,10 @@ class Fsdp {
 
   // Every element has exactly one owner, in every stage. The owner sums that element's gradient, counts it in the
   // gradient's norm, and writes it to checkpoints.
-  Range owned(i64 unit) const { return layout.slice(unit, comm.rank()); }
+  Range owned(i64 unit) const { return layout.slice(unit, comm.rank(), comm.size()); }
+  // The part of a unit that this rank brings to a gather, and whose gradients it receives in a round.
+  Range shard(i64 unit) const { return layout.slice(unit, shard_group_.rank(), shard_group_.size()); }
+  Range whole(i64 unit) const { return {0, layout.units[unit].size}; }
   // Does a rank write only its own slice of the weights, and gather the rest? In stage 0 every rank repeats the whole
   // update. And below stage 3 it loads a frozen unit whole, once.
   bool gathers(bool frozen) const { return frozen ? config.slices_weights() : config.slices_optimizer(); }
@@ -84,6 +83,8 @@ class Fsdp {
   Range updated(i64 unit) const { return config.slices_optimizer() ? owned(unit) : whole(unit); }
   // A range of a unit's state. The range counts from the start of the unit, however much of it this rank keeps.
   UnitState state(i64 unit, Range range) const;
+  // The same for one of its arrays.
+  Tensor part(const Tensor& held, i64 unit, Range range) const;
 
   Device& device;
   Communicator& comm;
@@ -101,16 +102,21 @@ class Fsdp {
     bool lent = false;  // Is the model using it? This is only for catching mistakes.
   };
 
-  Range whole(i64 unit) const { return {0, layout.units[unit].size}; }
   Tensor contents(const Buffer& buffer) const { return buffer.memory.slice(0, whole(buffer.unit).size()); }
   Buffer& weight_buffer(i64 unit) { return weight_buffers_[config.slices_weights() ? shards_.buffer_of[unit] : unit]; }
   Buffer& gradient_buffer(i64 unit) { return gradient_buffers_[shards_.buffer_of[unit]]; }
 
+  // Where the rounds' gradients are added up.
+  Tensor sum(i64 unit, Range range) const {
+    return part(replicas_ ? shards_.replicas.group_sums[unit] : shards_.units[unit].gradients, unit, range);
+  }
   void reduce_in_order(i64 unit, const Tensor& gradient);
   void reduce_natively(i64 unit, const Tensor& gradient);
   Noise rounding(i64 unit, i64 first) const;
 
   const Shards& shards_;
+  Communicator& shard_group_;
+  std::optional<Replicas> replicas_;
   std::vector<Buffer> weight_buffers_, gradient_buffers_;
-  Round round_{};
+  Round round_;
 };

@@ -35,12 +35,18 @@ std::vector<Piece> Layout::pieces(i64 rank, bool frozen) const {
   std::vector<Piece> found;
   for (i64 unit = 0; unit < unit_count(); ++unit) {
     if (units[unit].frozen != frozen) continue;
-    const Range range = rank < 0 ? Range{0, units[unit].size} : slice(unit, rank);
-    for (const Parameter& parameter : units[unit].parameters) {
-      const i64 first = std::max<i64>(range.begin - parameter.offset, 0);
-      const i64 end = std::min(range.end - parameter.offset, parameter.size());
-      if (first < end) found.push_back({&parameter, first, end - first, unit});
-    }
+    for (const Piece& piece : pieces_in(unit, rank < 0 ? Range{0, units[unit].size} : slice(unit, rank, ranks)))
+      found.push_back(piece);
+  }
+  return found;
+}
+
+std::vector<Piece> Layout::pieces_in(i64 unit, Range range) const {
+  std::vector<Piece> found;
+  for (const Parameter& parameter : units[unit].parameters) {
+    const i64 first = std::max<i64>(range.begin - parameter.offset, 0);
+    const i64 end = std::min(range.end - parameter.offset, parameter.size());
+    if (first < end) found.push_back({&parameter, first, end - first, unit});
   }
   return found;
 }

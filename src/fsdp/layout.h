@@ -78,16 +78,18 @@ struct Unit {
 struct Layout {
   Layout(std::vector<Unit> unplaced, i64 rank_count);
 
-  // The part of a unit that a rank owns.
-  Range slice(i64 unit, i64 rank) const {
-    const i64 share = units[unit].size / ranks;
-    return {rank * share, (rank + 1) * share};
+  // One of `count` equal slices of a unit. The count must divide the number of ranks.
+  Range slice(i64 unit, i64 index, i64 count) const {
+    const i64 share = units[unit].size / count;
+    return {index * share, (index + 1) * share};
   }
   i64 unit_count() const { return std::ssize(units); }
 
   // The pieces of parameters that a rank owns, without padding, in the trained units or else in the frozen ones.
   // With no rank, those units' parameters whole.
   std::vector<Piece> pieces(i64 rank = -1, bool frozen = false) const;
+  // The same for any range of one unit.
+  std::vector<Piece> pieces_in(i64 unit, Range range) const;
 
   std::vector<Unit> units;
   i64 ranks;

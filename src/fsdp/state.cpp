@@ -23,19 +23,25 @@ Source random_weights(i64 seed, int threads) {
   };
 }
 
+static void load_piece(Fsdp& fsdp, State state, const Source& source, const Piece& piece) {
+  std::vector<float> values(piece.count);
+  source(piece, values);
+  const UnitState held = fsdp.state(piece.unit, piece.in_unit());
+  upload_floats(fsdp.device, pick(held, state), values);
+  if (state != State::master || !held.master) return;
+
+  // The bf16 weights are rounded just as AdamW rounds them, or a resumed run would go on from other ones.
+  const Noise noise = weight_noise(fsdp, piece.unit, piece.in_unit().begin);
+  std::vector<bf16> rounded(piece.count);
+  for (i64 i = 0; i < piece.count; ++i) rounded[i] = narrow_randomly<bf16>(values[i], noise.random.at(noise.first + i));
+  fsdp.device.upload(held.weights, rounded.data());
+}
+
 void load_state(Fsdp& fsdp, State state, const Source& source, bool frozen) {
-  for (const Piece& piece : fsdp.layout.pieces(fsdp.gathers(frozen) ? fsdp.comm.rank() : -1, frozen)) {
-    std::vector<float> values(piece.count);
-    source(piece, values);
-    const UnitState held = fsdp.state(piece.unit, piece.in_unit());
-    upload_floats(fsdp.device, pick(held, state), values);
-    if (state != State::master || !held.master) continue;
-    // The bf16 weights are rounded just as AdamW rounds them, or a resumed run would go on from other ones.
-    const Noise noise = weight_noise(fsdp, piece.unit, piece.in_unit().begin);
-    std::vector<bf16> rounded(piece.count);
-    for (i64 i = 0; i < piece.count; ++i)
-      rounded[i] = narrow_randomly<bf16>(values[i], noise.random.at(noise.first + i));
-    fsdp.device.upload(held.weights, rounded.data());
+  for (i64 unit = 0; unit < fsdp.layout.unit_count(); ++unit) {
+    if (fsdp.layout.units[unit].frozen != frozen) continue;
+    const Range range = !fsdp.gathers(frozen) ? fsdp.whole(unit) : frozen ? fsdp.shard(unit) : fsdp.owned(unit);
+    for (const Piece& piece : fsdp.layout.pieces_in(unit, range)) load_piece(fsdp, state, source, piece);
   }
   fsdp.forget_gathered();
 }

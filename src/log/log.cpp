@@ -94,7 +94,7 @@ void Log::checkpoint(i64 step, double paused_seconds, double seconds) {
 void Log::end(i64 step, const std::string& weights_hash, const std::string& state_hash) {
   if (!settings_.output.trace.empty()) write_trace(trainer_.comm.host(), timeline_, settings_.output.trace);
   const i64 steps = progress_.steps;
-  const double wire_bytes = steps > 0 ? wire_bytes_ : make_plan(settings_, trainer_.comm.size()).wire_bytes;
+  const double wire_bytes = steps > 0 ? wire_bytes_ : make_plan(settings_, trainer_.comm.size()).wire_bytes();
   OrderedJson event{{"event", "end"}, {"step", step}, {"weights_hash", weights_hash}, {"state_hash", state_hash}};
   add_costs(event, trainer_.memory.arena.used, wire_bytes);
   record(event);

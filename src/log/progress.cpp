@@ -2,19 +2,13 @@
 
 #include "src/base/host.h"
 #include "src/base/words.h"
+#include "src/plan/cards.h"
 #include "src/plan/plan.h"
-
-// Dense bf16 TFLOP/s, by a part of the GPU's name. The first match counts.
-constexpr std::pair<const char*, double> gpu_peaks[] = {{"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835},
-                                                        {"H100", 988.8},    {"H200", 988.8},   {"A100", 312}};
 
 Progress::Progress(const Settings& settings, const Placement& placement) : settings_(settings) {
   if (!settings.device.is_gpu() || settings.sharding.weight_type() != Type::bf16) return;
-  for (const auto& [name, peak] : gpu_peaks) {
-    if (placement.gpu.name.find(name) == std::string::npos) continue;
-    peak_tokens_per_second_ = peak * 1e12 * placement.gpus / flops_per_token(settings);
-    return;
-  }
+  if (const Card* card = card_of_device(placement.gpu.name))
+    peak_tokens_per_second_ = card->bf16 * 1e12 * placement.gpus / flops_per_token(settings);
 }
 
 double Progress::end_step(const StepResult& result) {

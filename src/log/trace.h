@@ -10,10 +10,10 @@
 inline void write_trace(Group& group, const Timeline& timeline, const fs::path& path) {
   std::string mine, all;
   const auto add = [&](const char* phase, const char* name, Stream stream, Json fields) {
-    fields.update({{"ph", phase}, {"name", name}, {"pid", group.rank()}, {"tid", static_cast<int>(stream)}});
+    fields.update({{"ph", phase}, {"name", name}, {"pid", group.job.rank()}, {"tid", static_cast<int>(stream)}});
     mine += ",\n" + to_text(fields);
   };
-  add("M", "process_name", Stream::compute, {{"args", {{"name", cat("rank ", group.rank())}}}});
+  add("M", "process_name", Stream::compute, {{"args", {{"name", cat("rank ", group.job.rank())}}}});
   add("M", "thread_name", Stream::compute, {{"args", {{"name", "compute"}}}});
   add("M", "thread_name", Stream::comm, {{"args", {{"name", "communication"}}}});
   for (const Timeline::Span& span : timeline.spans) {

@@ -13,6 +13,8 @@ i64 last_where(i64 most, const std::function<bool(i64)>& holds) {
   return found;
 }
 
+constexpr i64 all_ranks = INT32_MAX;  // As --shard-ranks, for any number of ranks.
+
 // A run that might be recommended, and the memory that it must fit in.
 struct Trial {
   TrainingConfig config;
@@ -20,6 +22,7 @@ struct Trial {
 
   Bytes bytes() const { return make_plan(config, ranks).bytes; }
   bool fits() const { return bytes().total() <= budget; }
+  bool has_shard_groups() const { return config.sharding.shard_size(ranks) < ranks; }
 
   // A GPU that has peers loses some of its memory to NCCL.
   Trial on(i64 count) const {
@@ -48,6 +51,8 @@ std::vector<Trial> alternatives_to(const Trial& given) {
   Trial trial = given;
   TrainingConfig& config = trial.config;
   std::vector<Trial> all{trial.squeezed()};
+  config.sharding.shard_ranks = all_ranks;
+  if (given.has_shard_groups() && trial.squeezed().fits()) all.push_back(trial.squeezed());
   config.sharding.recompute = Recompute::block;
   for (const AttentionKind attention : {given.config.device.attention, AttentionKind::own}) {
     for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::bf16_lean}) {
@@ -60,6 +65,7 @@ std::vector<Trial> alternatives_to(const Trial& given) {
   // Sharding does not shrink the activations, so more ranks alone help only where the state is the larger part.
   trial = given;
   config.sharding.stage = 3;
+  config.sharding.shard_ranks = all_ranks;
   if (given.bytes().state() >= given.bytes().activations) all.push_back(trial.on_more_ranks());
   config.sharding.recompute = Recompute::block;
   config.data.micro_batch = 1;
@@ -84,7 +90,8 @@ std::string flags_between(const TrainingConfig& from, const TrainingConfig& to) 
 
 std::string describe(const Trial& given, const Trial& changed) {
   const TrainingConfig &from = given.config, &to = changed.config;
-  const std::string flags = flags_between(from, to);
+  std::string flags = flags_between(from, to);
+  if (given.has_shard_groups() && !changed.has_shard_groups()) flags += cat(" --shard-ranks ", changed.ranks);
   std::string text = cat("It fits", flags.empty() ? "" : " with", flags);
   text += changed.ranks == given.ranks ? "." : cat(" on ", changed.ranks, " ranks that each have this much memory.");
   if (to.sharding.precision != from.sharding.precision && to.sharding.precision == Precision::bf16_lean)
@@ -137,7 +144,7 @@ i64 largest_micro_batch(const TrainingConfig& config, i64 ranks, i64 budget, boo
     return bytes.total() - bytes.attention_scratch <= budget;
   });
   for (i64 B = without_scratch; B > 0; --B) {
-    if ((!batch_is_fixed || sequences % B == 0) && bytes_at(B).total() <= budget) return B;
+    if ((!batch_is_fixed || sequences % (B * config.sharding.replicas) == 0) && bytes_at(B).total() <= budget) return B;
   }
   return 0;
 }

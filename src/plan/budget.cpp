@@ -28,6 +28,13 @@ Budget host_budget(const Placement& placement, i64 limit) {
           cat(in_bytes(free_bytes), " free on the host", shared_by(placement.ranks_on_host))};
 }
 
+i64 expected_budget(const Placement& placement, const TrainingConfig& config, i64 ranks) {
+  const i64 limit = config.device.memory_limit;
+  if (!config.device.is_gpu()) return host_budget(placement, limit).bytes;
+  const i64 taken = (library_allowance(config, ranks) - gpu_reserve) * placement.ranks_on_gpu;
+  return gpu_budget(placement, placement.gpu.bytes - taken, ranks, limit).bytes;
+}
+
 // The copy is a convenience, and must never be what makes a run swap or be killed. So it takes at most half of what the
 // run leaves free, after a reserve for all that the plan does not count.
 i64 room_for_copy(const Placement& placement, const DeviceConfig& config, i64 planned) {

@@ -5,33 +5,48 @@
 
 namespace {
 
-// This counts the collectives that fsdp.cpp and model.cpp make. A test holds it equal to what a step really sends.
+// This counts the collectives that fsdp.cpp, replicas.cpp and model.cpp make. A test holds it equal to what a step
+// really sends.
 Plan with_traffic(Plan plan, const TrainingConfig& config, const Layout& layout) {
   const ShardingConfig& sharding = config.sharding;
-  const i64 rounds = config.data.accumulation_rounds(layout.ranks);
-  double elements = 0,
-         frozen_elements = 0;  // What a rank sends to gather or scatter the trained units once, and the others.
+  const i64 S = sharding.shard_size(layout.ranks), K = layout.ranks / S;
+  const i64 rounds = config.accumulation_rounds(layout.ranks), turns = ceil_div(sharding.replicas, K);
+  const i64 weight_size = size_of(sharding.weight_type()), sum_size = size_of(sharding.gradient_type());
+
+  // The elements that a rank sends to gather or scatter all trained units once, the same for the frozen ones, and for
+  // the trained ones among its peers.
+  double trained = 0, frozen = 0, to_peers = 0;
   for (const Unit& unit : layout.units) {
-    double& sum = unit.frozen ? frozen_elements : elements;
-    sum += sent_by_each(unit.size, layout.ranks);
+    (unit.frozen ? frozen : trained) += sent_by_each(unit.size, S);
+    if (!unit.frozen) to_peers += sent_by_each(unit.size / S, K);
   }
-  const double model = elements * size_of(sharding.weight_type());
-  const double block = sent_by_each(layout.units[block_unit(0)].size, layout.ranks) * size_of(sharding.weight_type());
+  const double model = trained * weight_size, block = sent_by_each(layout.units[block_unit(0)].size, S) * weight_size;
 
   // Stages 1 and 2 gather the trained units once. Stage 3 gathers the frozen ones too, and the blocks again for
   // every further pass, forward or backward, except for the two that the pass before left in the buffers.
-  double weights = sharding.slices_optimizer() ? model : 0;
   if (sharding.slices_weights()) {
-    weights += frozen_elements * size_of(sharding.weight_type());
-    weights += block * (2 * rounds - 1) * std::max<i64>(config.model.layers - 2, 0);
+    plan.in_rounds.ring =
+        model + frozen * weight_size + block * (2 * rounds - 1) * std::max<i64>(config.model.layers - 2, 0);
+  } else if (sharding.slices_optimizer()) {
+    plan.once.ring = model;
   }
 
   const bool ordered = sharding.reduce == Reduce::ordered;
-  double gradients = model * (ordered || sharding.slices_gradients() ? rounds : 1);
-  if (!sharding.slices_optimizer()) gradients += ordered ? elements * size_of(sharding.gradient_type()) : model;
+  if (ordered) {
+    plan.in_rounds.direct = model * rounds;
+  } else if (sharding.slices_gradients()) {
+    plan.in_rounds.ring += model * rounds;
+  } else {
+    plan.once.ring += model * turns * (sharding.slices_optimizer() ? 1 : 2);
+  }
+  if (!sharding.slices_optimizer() && (ordered || sharding.replicas > 1)) plan.once.ring += trained * sum_size;
+  plan.once.ring += 2 * sent_by_each(sizeof(StepTotals), S);
 
-  plan.wire_bytes = weights + gradients + 2 * sent_by_each(sizeof(StepTotals), layout.ranks);
-  plan.all_to_all_bytes = ordered ? model * rounds : 0;
+  // Peers exchange a sum in each turn, and then gather the new weights, or in stage 0 the total.
+  Traffic& peers = plan.among_peers;
+  (ordered ? peers.direct : peers.ring) = to_peers * turns * sum_size;
+  peers.ring +=
+      to_peers * (sharding.slices_optimizer() ? weight_size : sum_size) + 2 * sent_by_each(sizeof(StepTotals), K);
   return plan;
 }
 
@@ -39,7 +54,7 @@ Plan with_traffic(Plan plan, const TrainingConfig& config, const Layout& layout)
 
 Plan make_plan(const TrainingConfig& config, i64 ranks) {
   const Layout layout = make_layout(config, ranks);
-  return with_traffic({layout.parameter_count, layout.trained_count, Memory(config, layout).arena.used, 0}, config,
+  return with_traffic({layout.parameter_count, layout.trained_count, Memory(config, layout).arena.used}, config,
                       layout);
 }
 
@@ -55,10 +70,14 @@ double flops_per_token(const TrainingConfig& config) {
          6.0 * model.layers * shape.H * shape.D * shape.T;
 }
 
-std::string idle_ranks(const DataConfig& data, i64 ranks) {
-  const i64 G = data.micro_batches();
-  if (G % ranks == 0) return "";
-  return cat("A step has ", G, " micro-batches, so ", ranks - G % ranks, " of ", ranks,
-             " ranks idle in its last round. ", "--batch-tokens ", round_up(G, ranks) * data.micro_batch_tokens(),
-             " would fill them.");
+std::string idle_ranks(const TrainingConfig& config, i64 ranks) {
+  const i64 G = config.data.micro_batches(), R = config.sharding.replicas, S = config.sharding.shard_size(ranks);
+  const i64 passes = config.accumulation_rounds(ranks) * ranks, full_replicas = round_up(R, ranks / S);
+  if (passes == G) return "";
+  const std::string idle =
+      R == 1 ? cat(passes - G, " of ", ranks, " ranks idle in its last round")
+             : cat("with --replicas ", R, " the ranks idle in ", passes - G, " of their ", passes, " passes");
+  return cat("A step has ", G, " micro-batches, so ", idle, ". ",
+             full_replicas == R ? "" : cat("--replicas ", full_replicas, " "), "--batch-tokens ",
+             round_up(G, full_replicas * S) * config.data.micro_batch_tokens(), " would fill them.");
 }

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "src/plan/plan.h"
+#include "src/plan/machines.h"
 
 static std::string amount_of_data(const Corpus& corpus, const DataConfig& config) {
   if (corpus.is_packed()) return cat(counted(corpus.rows(), "packed row"), ", ", config.batch_tokens / config.seq_len);
@@ -42,6 +42,22 @@ static void log_data(Log& log, const Run& run) {
   }
 }
 
+// What hybrid sharding would save a job that spans hosts without it.
+static std::string offer_replicas(const Settings& settings, i64 ranks, i64 hosts) {
+  if (settings.sharding.replicas > 1 || hosts == 1 || ranks % hosts != 0 || settings.optimizer.steps == 0) return "";
+  TrainingConfig hybrid = settings;
+  hybrid.sharding.replicas = hosts;
+  hybrid.sharding.shard_ranks = ranks / hosts;
+  const i64 G = settings.data.micro_batches();
+  hybrid.data.batch_tokens = round_up(G, hosts) * settings.data.micro_batch_tokens();
+  const double now = host_bytes(settings, ranks, ranks / hosts), then = host_bytes(hybrid, ranks, ranks / hosts);
+  if (then > 0.9 * now) return "";
+  return cat("This job spans ", hosts, " hosts, and each sends ", in_bytes(now), " a step. With --replicas ", hosts,
+             G % hosts == 0 ? "" : cat(" --batch-tokens ", hybrid.data.batch_tokens), " it would send ", in_bytes(then),
+             ", and a rank would need ", in_bytes(make_plan(hybrid, ranks).bytes.total()),
+             " of memory. That run has other bits than this one, and those too are the same on any ranks.");
+}
+
 std::string computed_on(const Run& run, const Backend& backend) {
   return cat(backend.hardware, ", train_gpt ", build_id(), ", ", text_of_flag(run.settings, "reduce"), " reduction");
 }
@@ -78,6 +94,11 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
   if (settings.device.is_gpu()) log.say(cat("libraries ", backend.libraries));
   log.say(cat("sharding  stage ", settings.sharding.stage, " on ", counted(ranks, "rank"), ", ",
               named["reduce"].get<std::string>(), " reduction, ", named["precision"].get<std::string>()));
+  if (const i64 R = settings.sharding.replicas, S = settings.sharding.shard_ranks; R > 1) {
+    log.say(cat("replicas  ", R, " groups of ", settings.data.micro_batches() / R, " of the step's micro-batches, on ",
+                counted(ranks / S, "shard group"), " of ", counted(S, "rank"),
+                run.placement.ranks_on_every_host % S == 0 ? "" : "; a shard group spans hosts"));
+  }
   log.say(cat("model     ", settings.model_name, ": ", with_commas(plan.parameters), " parameters, ", model.layers,
               " layers, width ", model.width, ", vocabulary ", model.vocab));
   if (const LoraConfig& lora = settings.lora; lora.is_on()) {
@@ -95,6 +116,9 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
     log.say(cat("note      Saves will pause training, because the host has no room to spare for a copy of ",
                 in_bytes(copy.bytes()), " a rank. --pause-to-save silences this."));
   }
+
+  if (const std::string offer = offer_replicas(settings, ranks, run.placement.hosts); !offer.empty())
+    log.say("note      " + offer);
 
   for (const Messages* some : {&backend.messages, &run.messages, &messages}) {
     for (const std::string& message : *some)

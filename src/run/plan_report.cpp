@@ -2,11 +2,13 @@
 
 #include <iostream>
 
-#include "src/base/host.h"
+#include "kernels/cpu/device.h"
 #include "src/checkpoint/state_copy.h"
 #include "src/log/plan_json.h"
 #include "src/model/lora.h"
 #include "src/plan/advice.h"
+#include "src/plan/fastest.h"
+#include "src/plan/shard_ranks.h"
 #include "src/setup/run.h"
 
 namespace {
@@ -21,7 +23,10 @@ void print_table(const Settings& settings, i64 ranks, i64 copy_bytes) {
   std::cout << plans[0].parameters << " parameters on " << counted(ranks, "rank") << ": "
             << text_of_flag(settings, "device") << ", " << text_of_flag(settings, "precision") << ", "
             << text_of_flag(settings, "reduce") << " reduction, micro-batches of " << settings.data.micro_batch << " x "
-            << settings.data.seq_len << ", " << settings.data.accumulation_rounds(ranks) << " a rank in a step\n\n";
+            << settings.data.seq_len << ", " << settings.accumulation_rounds(ranks) << " a rank in a step\n";
+  if (const i64 R = settings.sharding.replicas, S = settings.sharding.shard_ranks; R > 1)
+    std::cout << R << " replicas, on " << counted(ranks / S, "shard group") << " of " << counted(S, "rank") << "\n";
+  std::cout << "\n";
 
   const auto row = [&](const char* name, const std::function<std::string(i64)>& cell) {
     std::cout << std::left << std::setw(24) << name << std::right;
@@ -34,107 +39,137 @@ void print_table(const Settings& settings, i64 ranks, i64 copy_bytes) {
   if (settings.device.is_gpu())
     row("cuDNN's scratch", [&](i64 stage) { return in_bytes(plans[stage].bytes.attention_scratch); });
   row("total", [&](i64 stage) { return in_bytes(plans[stage].bytes.total()); });
-  if (settings.device.is_gpu()) row("libraries' allowance", [&](i64) { return in_bytes(library_allowance(ranks)); });
+  if (settings.device.is_gpu())
+    row("libraries' allowance", [&](i64) { return in_bytes(library_allowance(settings, ranks)); });
   if (copy_bytes > 0) row("host's copy for saves", [&](i64) { return in_bytes(copy_bytes); });
   row("state, bytes/parameter",
       [&](i64 stage) { return fixed(static_cast<double>(plans[stage].bytes.state()) / plans[stage].parameters, 2); });
-  row("sent in a step", [&](i64 stage) { return in_bytes(plans[stage].wire_bytes); });
+  row("sent in a step", [&](i64 stage) { return in_bytes(plans[stage].wire_bytes()); });
 }
 
-// What a rank has: --memory-limit, or else what is free on the card that is here, or an 80 GB one, or its share of the
-// host's memory.
-i64 memory_for_each(const Settings& settings, const Placement& placement, i64 ranks) {
-  if (settings.device.memory_limit != unset) return settings.device.memory_limit;
-  if (!settings.device.is_gpu()) return free_host_bytes() / ranks;
-  if (placement.gpu.index < 0) return 80'000'000'000;
-  // The allowance counts what CUDA takes when it starts, and by now it has taken that.
-  const i64 free_bytes = make_cuda_device(placement.gpu, true)->free_bytes() + library_allowance(1) - gpu_reserve;
-  return std::min(free_bytes, placement.gpu.bytes);
-}
+// The fastest layout, as flags to add to the given ones.
+struct Recommendation {
+  Arguments flags;
+  std::vector<std::string> change_bits;
+  double seconds;
+};
 
-Budget planned_budget(const Settings& settings, i64 memory, i64 ranks) {
-  const bool on_gpu = settings.device.is_gpu();
-  std::string source = on_gpu ? "what the GPU has free" : "its share of what is free on the host";
-  if (settings.device.memory_limit != unset) source = "--memory-limit";
-  if (!on_gpu) return {memory, source};
-  return {std::max<i64>(0, memory - library_allowance(ranks)), source + ", less the libraries' allowance"};
+std::optional<Recommendation> recommend(const Run& run, const CommandLine& line, const Machines& machines) {
+  const Settings& given = run.settings;
+  const auto best = fastest_layout(given, machines, line.arguments.contains("replicas") || run.past.resumed);
+  if (!best) return {};
+  Settings changed = given;
+  static_cast<TrainingConfig&>(changed) = *best;
+  Recommendation result{.flags = {}, .change_bits = {}, .seconds = step_time(*best, machines).seconds()};
+  for (const Role role : {Role::training, Role::launch}) {
+    for (const Difference& difference : differences(given, changed, role)) {
+      result.flags[difference.flag] = difference.after;
+      if (role == Role::training) result.change_bits.push_back("--" + difference.flag);
+    }
+  }
+  // Other defaults follow from these two, and a real run must not settle on other values than were planned.
+  if (result.flags.contains("micro-batch")) result.flags["batch-tokens"] = cat(best->data.batch_tokens);
+  if (best->sharding.replicas > 1) result.flags["shard-ranks"] = cat(best->sharding.shard_ranks);
+  return result;
 }
 
 // The tools read this, and so need no knowledge of their own about flags, defaults or memory.
-void print_json(const Run& run, i64 ranks, i64 memory, i64 copy_bytes) {
+void print_json(const Run& run, const CommandLine& line, const Machines& machines, i64 copy_bytes) {
   const Settings& settings = run.settings;
-  const Plan plan = make_plan(settings, ranks);
+  const Plan plan = make_plan(settings, machines.ranks);
   OrderedJson json{{"parameters", plan.parameters}, {"trained_parameters", plan.trained_parameters}};
-  add_costs(json, plan.bytes, plan.wire_bytes);
+  add_costs(json, plan.bytes, plan.wire_bytes());
+  json["host_bytes_per_step"] = std::round(host_bytes(settings, machines.ranks, machines.ranks_on_host()));
+  json["seconds_per_step"] = step_time(settings, machines).seconds();
   json["save_copy_bytes"] = copy_bytes;
   json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
-  const std::string problem = diagnose(settings, ranks, planned_budget(settings, memory, ranks));
+  json["cpu_has_fast_bf16"] = !settings.device.is_gpu() && !cpu_bf16_offer().empty();
+  const std::string problem = diagnose(settings, machines.ranks, machines.budget(settings));
   json["fits"] = problem.empty();
   json["problem"] = problem.empty() ? OrderedJson() : OrderedJson(problem);
+  json["ranks"] = machines.ranks;
+  json["fastest"] = nullptr;
+  if (const auto best = recommend(run, line, machines))
+    json["fastest"] = {{"flags", best->flags}, {"change_bits", best->change_bits}, {"seconds_per_step", best->seconds}};
   json["settings"] = to_json(run);
   json["roles"] = roles_as_json();
   std::cout << to_text(json) << "\n";
 }
 
+void print_time(const Settings& settings, const Machines& machines) {
+  const StepTime time = step_time(settings, machines);
+  const i64 steps = settings.optimizer.steps;  // One epoch of data that is not there yet comes out as one step.
+  const std::string total = cat(", and ", duration(std::min(time.seconds() * steps, 1e15)), " for ", steps, " steps");
+  std::cout << "Time, calculated: " << fixed(time.seconds(), 2) << " s a step" << (steps > 1 ? total : "")
+            << ". That assumes " << std::setprecision(3) << machines.flops / 1e12 << " TFLOP/s a rank, "
+            << machines.processor << ".\n";
+  if (machines.ranks == 1) return;
+  std::cout << "Of that, " << fixed(time.waiting, 2) << " s is communication that cannot hide, with links of "
+            << in_bytes(machines.link) << "/s within a host";
+  if (machines.hosts > 1) {
+    std::cout << " and " << cat(machines.network * 8 / 1e9) << " Gb/s between hosts.\nEach of the " << machines.hosts
+              << " hosts sends " << in_bytes(host_bytes(settings, machines.ranks, machines.ranks_on_host()))
+              << " in a step";
+  }
+  std::cout << ".\n";
+}
+
 // What one would want to know before renting machines, for the chosen stage.
-void print_outlook(const Settings& settings, i64 ranks, i64 limit, bool batch_is_fixed) {
+void print_outlook(const Settings& settings, const Machines& machines, bool batch_is_fixed) {
+  const i64 ranks = machines.ranks;
   const Plan plan = make_plan(settings, ranks);
-  const DataConfig& data = settings.data;
-  const bool on_gpu = settings.device.is_gpu();
   std::cout << "\nA checkpoint takes " << in_bytes(12.0 * plan.trained_parameters) << ".\n";
   if (plan.bytes.attention_scratch > 0) {
     std::cout << "cuDNN's scratch is "
               << (settings.device.card.capability == 0 ? "the most that any kind of card" : "what this card")
               << " takes.\n";
   }
+  print_time(settings, machines);
+  if (const std::string idle = idle_ranks(settings, ranks); !idle.empty()) std::cout << "Warning: " << idle << "\n";
 
-  const double rate = !on_gpu ? 50e9 : settings.sharding.weight_type() == Type::bf16 ? 400e12 : 40e12;
-  const double passes = settings.sharding.recompute == Recompute::none ? 1 : settings.lora.is_on() ? 1.5 : 4.0 / 3;
-  const double seconds =
-      passes * flops_per_token(settings) * data.accumulation_rounds(ranks) * data.micro_batch_tokens() / rate;
-  const i64 steps = settings.optimizer.steps;  // One epoch of data that is not there yet comes out as one step.
-  const std::string total = cat(", ", duration(std::min(seconds * steps, 1e15)), " for ", steps, " steps");
-  std::cout << "Time, estimated: " << fixed(seconds, 2) << " s a step" << (steps > 1 ? total : "") << ". That assumes "
-            << (on_gpu ? cat(rate / 1e12, " TFLOP/s a rank, as an H100 may reach")
-                       : "50 GFLOP/s a rank, as one core may reach")
-            << ", and no waiting.\n";
-
-  // A ring crosses each host's link once. In an all-to-all, each of a host's ranks sends most of its bytes across it.
-  constexpr i64 on_host = 8;
-  const double direct = plan.all_to_all_bytes * on_host * (ranks - on_host) / std::max<i64>(ranks - 1, 1);
-  std::cout << "Between hosts of 8 ranks, "
-            << (ranks <= on_host
-                    ? "nothing travels: one host is enough"
-                    : cat("each host sends ", in_bytes(plan.wire_bytes - plan.all_to_all_bytes + direct), " in a step"))
-            << ".\n";
-  if (const std::string idle = idle_ranks(data, ranks); !idle.empty()) std::cout << "Warning: " << idle << "\n";
-
-  const Budget budget = planned_budget(settings, limit, ranks);
+  const Budget budget = machines.budget(settings);
   if (const i64 B = largest_micro_batch(settings, ranks, budget.bytes, batch_is_fixed); B > 0) {
-    std::cout << "The largest micro-batch that fits in " << in_bytes(limit) << " a rank"
+    std::cout << "The largest micro-batch that fits in " << in_bytes(machines.memory) << " a rank"
               << (batch_is_fixed ? " and divides the batch" : "") << " is --micro-batch " << B << ".\n";
   }
-  if (settings.device.memory_limit == unset) return;
   const std::string problem = diagnose(settings, ranks, budget);
   std::cout << "\nStage " << settings.sharding.stage
-            << (problem.empty() ? " fits in --memory-limit." : " does not fit: " + problem) << "\n";
+            << (problem.empty() ? cat(" fits in ", machines.memory_source, ".") : " does not fit: " + problem) << "\n";
+}
+
+void print_command(const CommandLine& line, const Recommendation& best, const Settings& settings, i64 ranks) {
+  Arguments arguments = line.arguments;
+  arguments.erase("shard-ranks");
+  if (settings.device.is_gpu()) arguments.erase("memory-limit");  // In a plan it describes the card.
+  for (const auto& [name, value] : best.flags) arguments[name] = value;
+  std::string bits;
+  for (const std::string& flag : best.change_bits)
+    bits += (bits.empty() ? "" : flag == best.change_bits.back() ? " and " : ", ") + flag;
+  std::cout << "\nThe fastest layout that fits is calculated at " << fixed(best.seconds, 2) << " s a step. "
+            << (bits.empty() ? "It has the bits of the flags that you gave"
+                             : "Of its flags, " + bits + " will change the bits")
+            << ":\n  " << whole_command(line, arguments, ranks) << "\n";
 }
 
 void make_and_print(Group& world, const CommandLine& line) {
-  const Run run = resolve(world, line, line.settings.output.folder);
-  const Settings& settings = run.settings;
-  const i64 ranks = settings.plan_ranks == unset ? world.size() : settings.plan_ranks;
-  if (!world.is_leader()) return;
-  const i64 memory = memory_for_each(settings, run.placement, ranks);
-  // Rank 0 has as much to save as any.
-  const i64 copy_bytes =
-      settings.saves_in_background(run.past.step()) ? state_copy_bytes(make_layout(settings, ranks), 0) : 0;
-  if (settings.json) {
-    print_json(run, ranks, memory, copy_bytes);
-  } else {
+  Run run = resolve(world, line, line.settings.output.folder);
+  Settings& settings = run.settings;
+  world.on_leader([&] {
+    const Machines machines(settings, run.placement, world.size());
+    const i64 ranks = machines.ranks;
+    check_replicas(settings, ranks);
+    if (i64& S = settings.sharding.shard_ranks; S == unset) {
+      const auto budget = [&](const TrainingConfig& config) { return machines.budget(config).bytes; };
+      S = choose_shard_ranks(settings, ranks, machines.ranks_on_every_host(), budget);
+    }
+    // Rank 0 has as much to save as any.
+    const i64 copy_bytes =
+        settings.saves_in_background(run.past.step()) ? state_copy_bytes(make_layout(settings, ranks), 0) : 0;
+    if (settings.json) return print_json(run, line, machines, copy_bytes);
     print_table(settings, ranks, copy_bytes);
-    print_outlook(settings, ranks, memory, line.arguments.contains("batch-tokens") || run.past.resumed);
-  }
+    print_outlook(settings, machines, line.arguments.contains("batch-tokens") || run.past.resumed);
+    if (const auto best = recommend(run, line, machines)) print_command(line, *best, settings, ranks);
+  });
 }
 
 }  // namespace

@@ -79,8 +79,14 @@ void parse(CommandLine& line, int argc, const char* const* argv) {
   }
   line.settings = with_arguments(defaults, line.arguments);
   const Settings& settings = line.settings;
-  if (!settings.plan && settings.plan_ranks != unset)
+  if (!settings.plan && settings.planned.ranks != unset)
     throw Error("--ranks goes with --plan. To train on more ranks, use mpirun -np.");
+  for (const char* name : {"card", "hosts", "network"}) {
+    if (!settings.plan && line.arguments.contains(name))
+      throw Error("--", name, " goes with --plan. A run uses the machines that it is started on.");
+  }
+  if (!settings.planned.card.empty() && settings.device.kind == DeviceKind::cpu)
+    throw Error("--card names a GPU, so it does not go with --device cpu.");
   if (!settings.plan && settings.json) throw Error("--json goes with --plan. A run always writes metrics.jsonl.");
   if (settings.resume && settings.output.folder.empty())
     throw Error("--resume needs --out, the folder of the run to continue.");
@@ -125,8 +131,22 @@ std::string format_flag(const Flag& flag, const std::string& value) {
   return cat(" --", flag.name, " ", shell_word(value));
 }
 
+static std::string start_of_command(const CommandLine& line, i64 ranks) {
+  return (ranks > 1 ? cat("mpirun -np ", ranks, " ") : "") + shell_word(line.program);
+}
+
+std::string whole_command(const CommandLine& line, const Arguments& arguments, i64 ranks) {
+  std::string command = start_of_command(line, ranks);
+  Settings any;
+  for (const Flag& flag : flags_of(any)) {
+    if (flag.group != planning_group && arguments.contains(flag.name))
+      command += format_flag(flag, arguments.at(flag.name));
+  }
+  return command;
+}
+
 std::string launch_command(const CommandLine& line, Settings settings, int ranks, const std::string& how) {
-  std::string command = cat(ranks > 1 ? cat("mpirun -np ", ranks, " ") : "", shell_word(line.program), " ", how);
+  std::string command = cat(start_of_command(line, ranks), " ", how);
   for (const Flag& flag : flags_of(settings)) {
     const std::set<std::string> for_one_job = {"out", "resume", "resume-from", "stop-after", "trust-data"};
     if (flag.role != Role::launch || for_one_job.contains(flag.name) || !line.arguments.contains(flag.name)) continue;

@@ -31,5 +31,8 @@ void require_same_settings(Group& world, Settings settings, Group::Facts facts);
 // A flag with its value, as one would add it to a command.
 std::string format_flag(const Flag& flag, const std::string& value);
 
+// A command that trains with these arguments, of which it leaves out those that only a plan takes.
+std::string whole_command(const CommandLine& line, const Arguments& arguments, i64 ranks);
+
 // A command that continues from a checkpoint, as `how` says. It repeats the flags that a checkpoint does not restore.
 std::string launch_command(const CommandLine& line, Settings settings, int ranks, const std::string& how);

@@ -3,7 +3,9 @@
 
 #include <cfloat>
 #include <charconv>
+#include <set>
 
+#include "src/plan/cards.h"
 #include "src/setup/flags.h"
 
 namespace field {
@@ -39,6 +41,11 @@ inline Field real(double& value, Interval allowed) {
           }};
 }
 
+inline std::string in_lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
 inline Field bytes(i64& value) {
   return {"SIZE", [&] { return value; },
           [&](const std::string& text) {
@@ -47,11 +54,44 @@ inline Field bytes(i64& value) {
                 {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
             char* end = nullptr;
             const double number = std::strtod(text.c_str(), &end);
-            std::string unit = end + (*end == ' ');
-            for (char& c : unit) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+            const std::string unit = in_lower_case(end + (*end == ' '));
             const double size = units.contains(unit) ? number * units.at(unit) : 0;
             if (!(size >= 1 && size < 0x1p62)) throw Error("must be a size such as 80GB or 1.5GiB");
             value = static_cast<i64>(size);
+          }};
+}
+
+// A capital B usually means bytes, which would be eight times as much, so it is refused.
+inline Field bit_rate(double& value) {
+  return {"RATE", [&] { return value; },
+          [&](const std::string& text) {
+            const std::map<char, double> prefixes = {{'k', 1e3}, {'m', 1e6}, {'g', 1e9}, {'t', 1e12}};
+            const std::set<std::string> endings = {"", "b", "b/s", "bps", "bit", "bit/s", "be"};
+            char* end = nullptr;
+            const double number = std::strtod(text.c_str(), &end);
+            const std::string unit = in_lower_case(end + (*end == ' '));
+            const bool is_known = prefixes.contains(unit[0]) && endings.contains(unit.substr(1));
+            const double rate = is_known && !std::strchr(end, 'B') ? number * prefixes.at(unit[0]) : 0;
+            if (!(rate >= 1 && rate < 1e18))
+              throw Error("must be bits a second, with a small b, such as 100Gb or 500Mb");
+            value = rate;
+          }};
+}
+
+// "RTX 4090" is rtx4090 too.
+inline Field card(std::string& value) {
+  return {"NAME", [&] { return value; },
+          [&](const std::string& text) {
+            const auto letters = [](std::string name) {
+              std::erase_if(name, [](char c) { return c == ' ' || c == '-' || c == '_'; });
+              return in_lower_case(name);
+            };
+            std::string all;
+            for (const Card& known : cards) {
+              if (letters(known.name) == letters(text)) return void(value = known.name);
+              all += cat(known.name, ", ");
+            }
+            throw Error("must be one of ", all, "or the nearest of those with --memory-limit");
           }};
 }
 

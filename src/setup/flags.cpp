@@ -56,6 +56,8 @@ std::vector<Flag> flags_of(Settings& s) {
   add("Sharding and device", {
     {"stage", "z", launch, whole(s.sharding.stage, 0, 3), "Shard nothing (0), optimizer state (1), gradients too (2), or all (3)"},
     {"reduce", "", launch, choice(s.sharding.reduce, {"ordered", "native"}), "ordered (default) has the same bits on any ranks"},
+    {"replicas", "", training, whole(s.sharding.replicas, 1), "Sum a step's micro-batches in this many groups, so that hosts exchange once a step (1)"},
+    {"shard-ranks", "", launch, whole(s.sharding.shard_ranks, 1, 1 << 20), "Slice the weights over this many ranks (all; with --replicas, a host's)"},
     {"recompute", "", launch, choice(s.sharding.recompute, {"none", "block"}), "Activation checkpointing: block keeps only each block's input (none)"},
     {"device", "", launch, choice(s.device.kind, {"auto", "cuda", "cpu"}), "(auto)"},
     {"precision", "", training, choice(s.sharding.precision, {"fp32", "bf16", "bf16-lean"}), "(bf16 on CUDA, fp32 on the CPU)"},
@@ -63,9 +65,14 @@ std::vector<Flag> flags_of(Settings& s) {
     {"threads", "", launch, whole(s.device.threads, 1, 1024), "For each rank (the host's cores over its ranks)"},
     {"timeout", "", launch, real(s.timeout, positive), "Seconds that a rank waits for the others (600)"},
     {"memory-limit", "", launch, bytes(s.device.memory_limit), "For each rank, such as 80GB (what the device has free)"},
-    {"plan", "", launch, toggle(s.plan), "Print each stage's memory and traffic, and exit"},
-    {"ranks", "", launch, whole(s.plan_ranks, 1, 1 << 20), "With --plan: plan for this many"},
-    {"json", "", launch, toggle(s.json), "With --plan: print JSON"},
+  });
+  add(planning_group, {
+    {"plan", "", launch, toggle(s.plan), "Print each stage's memory and traffic, a time and the fastest layout, and exit"},
+    {"ranks", "", launch, whole(s.planned.ranks, 1, 1 << 20), "Plan for this many, over all hosts"},
+    {"card", "", launch, card(s.planned.card), "Such as h100, a100 or rtx4090 (this machine's, or h100)"},
+    {"hosts", "", launch, whole(s.planned.hosts, 1, 1 << 17), "(One for every 8 ranks)"},
+    {"network", "", launch, bit_rate(s.planned.network), "Each host's link to the others, in bits a second (400Gb)"},
+    {"json", "", launch, toggle(s.json), "Print JSON"},
   });
   add("Output", {
     {"out", "o", launch, text(s.output.folder, "FOLDER"), "For metrics and checkpoints (a new folder under runs/)"},

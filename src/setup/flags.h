@@ -35,6 +35,8 @@ struct Flag {
   std::string text() const;
 };
 
+constexpr const char* planning_group = "With --plan";  // Its flags have no meaning for a real run.
+
 // The flags read and write `settings`.
 std::vector<Flag> flags_of(Settings& settings);
 

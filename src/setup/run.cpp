@@ -6,7 +6,9 @@
 //   for whatever is still unset, a default that follows from the device, the data or the model
 #include "src/setup/run.h"
 
+#include "src/plan/budget.h"
 #include "src/plan/plan.h"
+#include "src/plan/shard_ranks.h"
 #include "src/setup/data_checks.h"
 #include "src/setup/defaults.h"
 #include "src/setup/lora_base.h"
@@ -71,6 +73,17 @@ void plan_validation(Run& run, bool is_leader) {
   note_unscored_sources(val.empty() ? run.data.sources : read_mixture(val), run.data.val, run.messages);
 }
 
+// All ranks must choose alike, so the one with the least memory decides what fits.
+void settle_shard_ranks(Group& world, Settings& settings, const Placement& placement) {
+  const i64 ranks = world.size();
+  const auto budget = [&](const TrainingConfig& config) {
+    return std::ranges::min(world.collect(expected_budget(placement, config, ranks)));
+  };
+  world.agree([&] { check_replicas(settings, ranks); });
+  if (settings.sharding.shard_ranks == unset)
+    settings.sharding.shard_ranks = choose_shard_ranks(settings, ranks, placement.ranks_on_every_host, budget);
+}
+
 // Ranks that scored other data would disagree on a loss, or on how many passes there are.
 std::string fingerprint_of_data(const Run& run) {
   std::string all = run.data.fingerprint.main + run.data.fingerprint.samples + run.scored_on;
@@ -113,7 +126,10 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     messages.push_back("The weights that this run starts from had diverged.");
 
   // The device: a GPU for each rank, or a share of the cores.
+  const bool names_card = !settings.planned.card.empty();
+  if (names_card) settings.device.kind = DeviceKind::cuda;
   run.placement = place_ranks(world, settings.device, settings.plan);
+  if (names_card) settings.device.card = {};  // A card that is here says nothing about the one that is planned for.
   if (settings.sharding.precision == Precision::by_device)
     settings.sharding.precision = settings.device.is_gpu() ? Precision::bf16 : Precision::fp32;
 
@@ -146,6 +162,7 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     announce_changes(run.model.settings, settings, past.step(), messages);
   });
   if (settings.plan) return run;
+  settle_shard_ranks(world, settings, run.placement);
   if (!run.data.sources.empty()) run.mixture.emplace(run.data.sources, run.sequence_after(past.step()));
 
   // What only a real run needs: the validation, the tokenizer's files, and checks of the tokens.
@@ -156,7 +173,7 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     run.vocabulary.emplace(found.tokenizer, settings.model.vocab, settings.sampling.prompt);
     data_suits_model = check_tokenizers(run);
     check_tokens(run);
-    const std::string idle = idle_ranks(settings.data, world.size());
+    const std::string idle = idle_ranks(settings, world.size());
     if (!idle.empty() && settings.optimizer.steps > 0) messages.push_back(idle);
   });
   require_same_settings(world, settings,

@@ -5,6 +5,7 @@
 #include "kernels/cpu/device.h"
 #include "kernels/cuda/workspace.h"
 #include "src/base/host.h"
+#include "src/comm/two_levels.h"
 #include "src/model/batch.h"
 #include "src/model/lora.h"
 #include "src/train/attention_check.h"
@@ -23,27 +24,33 @@ namespace {
 // NCCL takes its buffers, which can be gigabytes, only when a collective is first used, and the size of the message
 // decides which ones. So before free memory is measured, each collective runs once at each of the run's sizes. Past
 // 128 MB a larger message makes no difference.
-void warm_up(Device& device, Communicator& comm, const Layout& layout, const ShardingConfig& config) {
+void warm_up(Device& device, Communicator& all, const Layout& layout, const ShardingConfig& config) {
   constexpr i64 most = i64{32} << 20;
-  std::set<i64> shares;
-  for (const Unit& unit : layout.units) shares.insert(round_up(std::min(unit.size, most) / comm.size(), chunk_size));
-  const i64 bytes = std::max<i64>(2 * *shares.rbegin() * comm.size() * size_of(Type::f32), sizeof(StepTotals));
-  const Allocation memory = comm.allocate_on_all(bytes);
+  std::set<i64> sizes;
+  for (const Unit& unit : layout.units) sizes.insert(round_up(std::min(unit.size, most), all.size() * chunk_size));
+  const i64 bytes = std::max<i64>(2 * *sizes.rbegin() * size_of(Type::f32), sizeof(StepTotals));
+  const Allocation memory = all.allocate_on_all(bytes);
   device.fill({memory.get(), Type::byte, 1, bytes}, 0, Stream::comm);
 
-  for (const i64 share : shares) {
-    const Tensor whole{memory.get(), config.weight_type(), comm.size(), share};
-    comm.all_gather(whole, whole.row_range(comm.rank(), 1));
+  const auto rehearse = [&](Communicator& comm, i64 size, Type gradient_type, bool scatters) {
+    const Tensor weights{memory.get(), config.weight_type(), comm.size(), size / comm.size()};
+    const Tensor gradient{memory.get(), gradient_type, weights.rows, weights.cols};
+    comm.all_gather(weights, weights.row_range(comm.rank(), 1));
     if (config.reduce == Reduce::ordered) {
-      comm.all_to_all(whole.view(whole.size(), comm.size(), share), whole, 0);
-    } else if (config.slices_optimizer()) {
-      comm.reduce_scatter(whole);
+      comm.all_to_all(gradient.view(size, gradient.rows, gradient.cols), gradient, 0);
+    } else if (scatters) {
+      comm.reduce_scatter(gradient);
     } else {
-      comm.all_reduce(whole);
+      comm.all_reduce(gradient);
     }
+  };
+  for (const i64 size : sizes) {
+    rehearse(all.shard_group(), size, config.weight_type(), config.slices_optimizer());
+    if (auto* levels = dynamic_cast<TwoLevels*>(&all))
+      rehearse(levels->peers(), size / all.shard_group().size(), config.gradient_type(), true);
   }
-  comm.all_reduce({memory.get(), Type::int64, 1, sizeof(StepTotals) / sizeof(i64)});
-  comm.host();  // This waits for them, so that the memory can be freed.
+  all.all_reduce({memory.get(), Type::int64, 1, sizeof(StepTotals) / sizeof(i64)});
+  all.host();  // This waits for them, so that the memory can be freed.
 }
 
 }  // namespace
@@ -57,8 +64,7 @@ Backend::Backend(Group& group, const TrainingConfig& config, Placement placement
       device_ = make_cpu_device(placement_.threads);
     }
   });
-  if (group.size() > 1) connect(group, config);
-  if (!comm_) comm_ = std::make_unique<Communicator>(*device_, group);
+  connect(group, config);
 
   if (!cuda_ && !placement_.why.empty() && (placement_.gpu.present || has_nvidia_gpu())) {
     messages.push_back(cat("WARNING: THIS MACHINE HAS AN NVIDIA GPU, BUT THE RUN IS ON THE CPU, which is far slower: ",
@@ -68,33 +74,43 @@ Backend::Backend(Group& group, const TrainingConfig& config, Placement placement
     messages.push_back(cat("This build has no fused multiply-add, so its hashes are not those of other builds. ",
                            "If the processor has AVX2, build it again with make CPU_ARCH=-march=x86-64-v3."));
   }
-  if (placement_.hosts > 1 && config.sharding.reduce == Reduce::ordered) {
-    messages.push_back(cat("This job spans ", placement_.hosts,
-                           " hosts. --reduce native may be faster there; it gives up identical bits."));
-  }
 }
 
 // NCCL carries the collectives if each rank has a GPU to itself. Otherwise MPI does, through host memory.
 void Backend::connect(Group& group, const TrainingConfig& config) {
   const Layout layout = make_layout(config, group.size());
   const ShardingConfig& sharding = config.sharding;
+  const int S = static_cast<int>(sharding.shard_size(group.size()));
+  bool uses_nccl = false;
 
-  if (cuda_ && !placement_.any_gpu_shared) comm_ = connect_with_nccl(*cuda_, group, placement_.gpu.index);
-  if (comm_) {
-    carrier_ = ", NCCL";
-    return warm_up(*device_, *comm_, layout, sharding);
+  const auto connect_level = [&](Group& ranks, bool of_peers) {
+    if (ranks.size() == 1) return std::make_unique<Communicator>(*device_, ranks);
+    std::unique_ptr<Communicator> comm;
+    if (cuda_ && !placement_.any_gpu_shared) comm = connect_with_nccl(*cuda_, ranks, placement_.gpu.index);
+    uses_nccl = comm != nullptr;
+    // Peers exchange summed gradients, and stage 0 gathers those. Their type may be the wider one.
+    const Type widest = sharding.slices_optimizer() && !of_peers ? sharding.weight_type() : sharding.gradient_type();
+    const i64 largest = std::ranges::max(layout.units, {}, &Unit::size).size * size_of(widest) / (of_peers ? S : 1);
+    if (!comm)
+      group.agree([&] { comm = connect_with_mpi(*device_, ranks, std::max<i64>(largest, sizeof(StepTotals))); });
+    return comm;
+  };
+  if (sharding.replicas > 1) {
+    comm_ = std::make_unique<TwoLevels>(*device_, group, placement_.place_by_host, S, connect_level);
+  } else {
+    comm_ = connect_level(group, false);
   }
-  carrier_ = ", MPI";
-  if (cuda_) {
+  if (group.size() == 1) return;
+
+  carrier_ = uses_nccl ? ", NCCL" : ", MPI";
+  if (uses_nccl) {
+    warm_up(*device_, *comm_, layout, sharding);
+  } else if (cuda_) {
     messages.push_back(cat(placement_.any_gpu_shared ? "There are more ranks than GPUs" : "This build has no NCCL",
                            ", so ranks exchange through pinned host memory and MPI. That is correct, but slow. ",
                            placement_.any_gpu_shared ? cat("Start one rank a GPU: mpirun -np ", placement_.gpus, ".")
                                                      : "Install NCCL and run make again."));
   }
-  // Stage 0 also gathers the summed gradients, whose type may be the wider one.
-  const Type widest = sharding.slices_optimizer() ? sharding.weight_type() : sharding.gradient_type();
-  const i64 largest = std::ranges::max(layout.units, {}, &Unit::size).size * size_of(widest);
-  group.agree([&] { comm_ = connect_with_mpi(*device_, group, std::max<i64>(largest, sizeof(StepTotals))); });
 }
 
 void Backend::settle_kernels(const TrainingConfig& config) {
@@ -116,11 +132,12 @@ Group::Facts Backend::settle_on_cpu(Type type) {
   hardware = cat(processor_name(), ", ", unit.name, ", ", cpu_arithmetic(type));
   description =
       cat("cpu", why_this_device(), ": ", units, ", ", counted(placement_.threads, "thread"), " a rank", carrier_);
-  if (type == Type::f32 && cpu_offers_amx()) description += "; --precision bf16 would use AMX, which is much faster";
+  if (const std::string offer = cpu_bf16_offer(); type == Type::f32 && !offer.empty())
+    description += cat("; --precision bf16 would use ", offer, ", which is faster");
 
-  const std::string refusal = cat("Host ", host_name(), " has AMX, but ", unit.why_not_amx, ". It multiplies with ",
-                                  unit.name, ", which give the same bits and are slower.");
-  for (const std::string& message : group.collect(unit.why_not_amx.empty() ? "" : refusal)) {
+  const std::string refusal = cat("Host ", host_name(), " has ", unit.refusal, ". It multiplies with ", unit.name,
+                                  " instead, more slowly and to the same bits.");
+  for (const std::string& message : group.collect(unit.refusal.empty() ? "" : refusal)) {
     if (!message.empty() && std::ranges::count(messages, message) == 0) messages.push_back(message);
   }
   return {{"the arithmetic", cpu_arithmetic(type)}};

@@ -28,7 +28,7 @@ struct Memory {
         totals(arena.take(&Bytes::buffers, Type::int64, 1, sizeof(StepTotals) / sizeof(i64))),
         clip_scale(arena.take(&Bytes::buffers, Type::f32, 1, 1)),
         activations(arena, config),
-        batches(arena.take(&Bytes::activations, Type::int32, config.data.accumulation_rounds(layout.ranks),
+        batches(arena.take(&Bytes::activations, Type::int32, config.accumulation_rounds(layout.ranks),
                            Batch::most_integers(config))) {
     if (config.device.is_gpu()) workspace = take_workspace(arena, config);
   }

@@ -13,8 +13,11 @@ struct Census {
     kinds = static_cast<int>(std::set(all.begin(), all.end()).size());
     like_me = static_cast<int>(std::ranges::count(all, mine));
     like_me_before_me = static_cast<int>(std::count(all.begin(), all.begin() + group.rank(), mine));
+    const std::set earlier_kinds(all.begin(), std::ranges::find(all, mine));
+    of_earlier_kinds =
+        static_cast<int>(std::ranges::count_if(all, [&](const auto& it) { return earlier_kinds.contains(it); }));
   }
-  int kinds, like_me, like_me_before_me;
+  int kinds, like_me, like_me_before_me, of_earlier_kinds;
 };
 
 }  // namespace
@@ -24,7 +27,10 @@ Placement place_ranks(Group& group, DeviceConfig& config, bool only_planning) {
   const std::string host = host_name();
   const Census hosts(group, host);
   placement.hosts = hosts.kinds;
-  placement.ranks_on_host = hosts.like_me;
+  placement.ranks_on_host = placement.ranks_on_every_host = hosts.like_me;
+  for (const int count : group.collect(hosts.like_me))
+    placement.ranks_on_every_host = std::gcd(placement.ranks_on_every_host, count);
+  placement.place_by_host = hosts.of_earlier_kinds + hosts.like_me_before_me;  // A launcher may deal ranks out in turn.
 
   // Ranks that may run on the same cores divide them, and all the ranks of a host divide its container's quota.
   const Cores cores = find_cores();

@@ -26,7 +26,7 @@ Trainer::Trainer(Device& its_device, Communicator& its_comm, TrainingConfig its_
 
 StepResult Trainer::step(i64 step, const Loader& data) {
   auto* totals = memory.totals.as<StepTotals>();
-  const i64 G = config.data.micro_batches(), N = comm.size(), sent_before = comm.bytes_sent();
+  const i64 G = config.data.micro_batches(), sent_before = comm.bytes_sent();
   comm.set_step(step);
   if (read_.step != step || read_.data != &data) read_step(step, data);
   const std::optional<Error> failure = read_.failure;
@@ -36,11 +36,10 @@ StepResult Trainer::step(i64 step, const Loader& data) {
   device.copy(totals, start, sizeof(StepTotals), Stream::compute);
 
   // Gradient accumulation. Each round adds up to N more of the step's G micro-batches to the owners' sums.
-  for (i64 first = 0; first < G; first += N) {
-    const Round round{.step = step, .first = first, .count = std::min(N, G - first), .is_last = first + N >= G};
+  for (i64 i = 0; i < memory.batches.rows; ++i) {
+    const Round round = fsdp.round(step, G, i);
     fsdp.begin_round(round);
-    const Batch batch(memory.batches.row_range(first / N, 1), read_.shapes[first / N]);
-    model_.train(batch, comm.rank() < round.count ? &totals->loss : nullptr);
+    model_.train(Batch(memory.batches.row_range(i, 1), read_.shapes[i]), round.is_idle ? nullptr : &totals->loss);
   }
 
   // The loss, the norm, the counts and the flags go into one all-reduce, so that all ranks then decide alike.
@@ -74,20 +73,18 @@ void Trainer::read_step(i64 step, const Loader& data) {
   // The two halves of the memory take turns, because the last step's copy to the device may not have run yet.
   int* const halves = static_cast<int*>(host_batches_.get());
   read_ = {.step = step, .data = &data, .batches = read_.batches == halves ? halves + memory.batches.size() : halves};
-  const i64 G = config.data.micro_batches();
-  for (i64 round = 0; round < memory.batches.rows; ++round) {
-    // A rank that is left over in the last round repeats the last micro-batch. Its loss and gradient are ignored.
-    const i64 j = round * comm.size() + comm.rank();
+  for (i64 i = 0; i < memory.batches.rows; ++i) {
+    const Round round = fsdp.round(step, config.data.micro_batches(), i);
     Sequences sequences(config.data.micro_batch_tokens());
     try {
-      sequences = data.read(first_micro_batch(step) + std::min(j, G - 1));
+      sequences = data.read(first_micro_batch(step) + round.mine);
     } catch (const Error& error) {
       if (!read_.failure) read_.failure = error;
       read_.counts.failures = 1;
     }
-    const BatchShape shape = lay_out_batch(read_.batches + round * memory.batches.cols, sequences, config);
+    const BatchShape shape = lay_out_batch(read_.batches + i * memory.batches.cols, sequences, config);
     read_.shapes.push_back(shape);
-    if (j >= G) continue;
+    if (round.is_idle) continue;
     read_.counts.targets += std::ssize(sequences.targets);
     read_.counts.ignored += sequences.ignored();
     read_.counts.computed += shape.B * shape.T;

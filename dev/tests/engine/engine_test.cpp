@@ -5,7 +5,6 @@
 #include "kernels/cpu/device.h"
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/state_copy.h"
-#include "src/fsdp/optimizer.h"
 #include "src/plan/plan.h"
 
 namespace {
@@ -19,31 +18,6 @@ void for_each_setting(Settings settings, const std::function<void(const Settings
       test(settings);
     }
   }
-}
-
-// Feeds the engine a step whose micro-batch j has the gradient value(j) in every parameter. Returns the norm.
-double reduce_constants(Trainer& trainer, const std::function<float(i64)>& value) {
-  const i64 G = trainer.config.data.micro_batches(), N = trainer.comm.size();
-  for (i64 first = 0; first < G; first += N) {
-    trainer.fsdp.begin_round({1, first, std::min(N, G - first), first + N >= G});
-    for (i64 unit = 0; unit < trainer.layout.unit_count(); ++unit) {
-      const Tensor gradient = trainer.fsdp.acquire_gradient(unit);
-      trainer.device.fill(gradient, 0);
-      const i64 j = first + trainer.comm.rank();
-      for (const Parameter& p : trainer.layout.units[unit].parameters) {
-        upload_floats(trainer.device, gradient.slice(p.offset, p.size()),
-                      std::vector<float>(p.size(), j < G ? value(j) : NAN));
-      }
-      trainer.fsdp.reduce_gradient(unit);
-    }
-  }
-  trainer.device.fill(trainer.memory.totals, 0, Stream::comm);
-  add_gradient_squares(trainer.fsdp, trainer.memory.totals.as<Totals>());
-  trainer.comm.all_reduce(trainer.memory.totals);
-  trainer.comm.host();
-  StepTotals totals{};
-  trainer.device.download(&totals, trainer.memory.totals);
-  return std::sqrt(totals.squares.value());
 }
 
 // Runs the communication stream late at random, and fills with NaN whatever a collective is about to
@@ -111,7 +85,7 @@ TEST_F(Engine, ALlamaHasTheBaselinesBitsToo) {
       HostileCommunicator comm(backend, llama.sharding.stage);
       Trial trial(backend.device(), comm, llama);
       EXPECT_EQ(trial.train(2), baseline) << label(llama, world());
-      EXPECT_EQ(trial.trainer.step(3, trial.data).wire_bytes, make_plan(llama, world().size()).wire_bytes);
+      EXPECT_EQ(trial.trainer.step(3, trial.data).wire_bytes, make_plan(llama, world().size()).wire_bytes());
     }
   }
 }
@@ -128,7 +102,7 @@ TEST_F(Engine, LoraHasTheBaselinesBits) {
     HostileCommunicator comm(larger, s.sharding.stage);
     Trial trial(larger.device(), comm, s);
     EXPECT_EQ(trial.train(2), baseline);
-    EXPECT_EQ(trial.trainer.step(3, trial.data).wire_bytes, make_plan(s, world().size()).wire_bytes);
+    EXPECT_EQ(trial.trainer.step(3, trial.data).wire_bytes, make_plan(s, world().size()).wire_bytes());
   });
 }
 
@@ -228,7 +202,7 @@ TEST_F(Engine, SendsWhatThePlanSays) {
           return;  // The other two tell the gradients' type from the weights'.
         Trial trial(backend, s);
         trial.trainer.validate(trial.data, 1);
-        EXPECT_EQ(trial.trainer.step(1, trial.data).wire_bytes, make_plan(s, world().size()).wire_bytes);
+        EXPECT_EQ(trial.trainer.step(1, trial.data).wire_bytes, make_plan(s, world().size()).wire_bytes());
       });
     }
   }

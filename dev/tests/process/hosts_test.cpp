@@ -49,6 +49,20 @@ TEST_F(Hosts, EveryStageHasTheBitsOfOneRank) {
   }
 }
 
+// This launcher deals the ranks to the hosts in turn.
+TEST_F(Hosts, AShardGroupIsAHostsRanks) {
+  const std::string flags = small + "-d 112 -x 5 ";
+  succeed(1, flags + "--replicas 2 -z 0 -o alone");
+  start_on(hosts + "run host1:1,host2:1 -np 4", flags + "--replicas 2 -o dealt");
+  const std::string said = finish().out;
+  EXPECT_TRUE(has(said, "on 2 shard groups of 2 ranks\n")) << said;
+  EXPECT_FALSE(has(said, "This job spans")) << said;
+  EXPECT_EQ(results("dealt"), results("alone"));
+
+  EXPECT_TRUE(has(across(flags + "--replicas 2 --shard-ranks 3").out, "a shard group spans hosts"));
+  EXPECT_TRUE(has(across(flags, 2, 2).out, "With --replicas 2 it would send"));
+}
+
 TEST_F(Hosts, OtherModelFilesAreRefused) {
   succeed(1, small + "-x 1 -o one --export model");
   succeed(1, small + "-x 1 -o other --export other_model --seed 1");
@@ -89,13 +103,17 @@ TEST_F(Hosts, AShardThatOneHostCannotSeeIsNoDamage) {
   EXPECT_EQ(listing("run/checkpoints"), std::vector<std::string>{"step_00000002"});
 }
 
-TEST_F(Hosts, ACutLinkEndsTheJobWhichThenResumes) {
-  const std::string flags = small + "-x 1000000 -v 0 -n 5 ";
-  start_across(flags + "-o run --timeout 3");
+// These run with the flags of plain FSDP, and with those of hybrid sharding on the hosts' ranks.
+class HostsFail : public Hosts, public testing::WithParamInterface<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Hosts, HostsFail, testing::Values("", "-d 84 --replicas 2 "));
+
+TEST_P(HostsFail, ACutLinkEndsTheJobWhichThenResumes) {
+  const std::string flags = small + "-x 1000000 -v 0 -n 5 " + GetParam();
+  start_across(flags + "-o run --timeout 3", 2, 2);
   ASSERT_TRUE(wait_for_step("run", 6));
   control("cut 2");
   // The hosts' own ranks end although the launcher on host 1 can no longer reach host 2.
-  for (int rank = 0; rank < 3; ++rank) {
+  for (int rank = 0; rank < 4; ++rank) {
     EXPECT_TRUE(eventually([&] { return get(cat("/proc/", pid_of(rank), "/cmdline")).empty(); })) << rank;
   }
   const Outcome outcome = finish();
@@ -113,27 +131,36 @@ TEST_F(Hosts, ACutLinkEndsTheJobWhichThenResumes) {
 // In a few runs of a hundred, TCP takes a late acknowledgement for a loss and sends some data twice. That can only add
 // bytes, so each count is the least of three.
 TEST_F(Hosts, TheLinkCarriesWhatThePlanSays) {
-  const std::string flags = "--context 8 -b 1 -d 32 -v 0 -g 0 -n 0 --device cpu ";
-  const auto sent_in = [&](int steps) {
-    double least = INFINITY;
-    for (int run = 0; run < 3; ++run) {
-      const double before = std::stod(shell(hosts + "sent 2").out);
-      EXPECT_EQ(across(cat(flags, "-x ", steps), 1, 1).status, 0);
-      least = std::min(least, std::stod(shell(hosts + "sent 2").out) - before);
-    }
-    return least;
+  // On two hosts of N / 2 ranks, in a step of 4 rounds. The launcher deals the ranks out in turn, or in blocks.
+  const auto bytes_a_parameter = [&](int ranks, int block, const std::string& more, int tries) {
+    const std::string flags = cat("--context 8 -b 1 -v 0 -g 0 -n 0 --device cpu -d ", 32 * ranks, " ", more);
+    const auto sent_in = [&](int steps) {
+      double least = INFINITY;
+      for (int run = 0; run < tries; ++run) {
+        const double before = std::stod(shell(hosts + "sent 2").out);
+        start_on(cat(hosts, "run host1:", block, ",host2:", block, " -np ", ranks), cat(flags, " -x ", steps));
+        EXPECT_EQ(finish().status, 0);
+        least = std::min(least, std::stod(shell(hosts + "sent 2").out) - before);
+      }
+      return least;
+    };
+    const Json plan = Json::parse(succeed(1, cat(flags, " --plan --json --hosts 2 --ranks ", ranks)));
+    const double sent = (sent_in(4) - sent_in(1)) / 3, ratio = sent / plan["host_bytes_per_step"].get<double>();
+    std::cout << ranks << " ranks " << more << ": " << sent / plan["parameters"].get<double>() << " bytes a parameter, "
+              << ratio << " of the plan's\n";
+    EXPECT_GE(ratio, 1) << more;
+    EXPECT_LE(ratio, 1.05) << more;
+    return sent / plan["parameters"].get<double>();
   };
-  const double planned = Json::parse(succeed(1, flags + "--plan --json --ranks 2"))["wire_bytes_per_step"];
-  const double ratio = (sent_in(5) - sent_in(1)) / 4 / planned;
-  std::cout << "bytes on the link / planned: " << ratio << "\n";
-  EXPECT_GE(ratio, 1);
-  EXPECT_LE(ratio, 1.05);
+  bytes_a_parameter(2, 1, "", 3);
+  EXPECT_LE(bytes_a_parameter(8, 1, "--replicas 2", 3), 4.4);
+  bytes_a_parameter(8, 4, "", 2);
 }
 
 // KILLS sets how many.
-TEST_F(Hosts, RandomKillsAndSignalsEndOnTheStraightRunsBits) {
+TEST_P(HostsFail, RandomKillsAndSignalsEndOnTheStraightRunsBits) {
   const int wanted = std::getenv("KILLS") ? std::stoi(variable("KILLS")) : 6;
-  const std::string flags = small + "-x 1000000 -v 5 ";
+  const std::string flags = small + "-x 1000000 -v 5 " + GetParam();
   const auto last_step = [&] { return occurrences(get(folder / "run/metrics.jsonl"), "\"event\":\"step\""); };
   for (int kills = 0; kills < wanted; ++kills) {
     const auto draw = [&](int which, u64 below) {

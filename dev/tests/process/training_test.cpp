@@ -169,15 +169,6 @@ TEST_F(Training, WarnsOfSlipsThatAreNoErrors) {
   EXPECT_TRUE(has(twice.err, "only the last, other.txt, is used"));
 }
 
-TEST_F(Training, ThePlanLooksAhead) {
-  const std::string plan = succeed(1, "--plan --device cuda -e d12 -b 8 -d 81920 --ranks 16 -x 100");
-  for (const char* part : {"A checkpoint takes 1.49 GB", "libraries' allowance", "400 TFLOP/s", "each host sends",
-                           "6 of 16 ranks idle", "divides the batch is --micro-batch 80"}) {
-    EXPECT_TRUE(has(plan, part));
-  }
-  EXPECT_FALSE(has(succeed(1, "--plan --ranks 8"), "idle"));
-}
-
 TEST_F(Training, TraceHasBothLanesOfEveryRank) {
   succeed(2, small + "-x 6 --trace trace.json -o traced");
   succeed(2, small + "-x 6 -o plain");

@@ -3,6 +3,7 @@
 
 #include "dev/tests/reference/model.h"
 #include "kernels/floats.h"
+#include "src/comm/two_levels.h"
 #include "src/fsdp/state.h"
 #include "src/setup/defaults.h"
 #include "src/train/backend.h"
@@ -130,7 +131,10 @@ struct Trial {
 // The baseline: stage 0 on one rank, on the given rank's own device.
 inline History train_alone(Device& device, Settings settings, i64 steps) {
   Group alone(MPI_COMM_SELF);
-  Communicator comm(device, alone);
+  Communicator plain(device, alone);
+  TwoLevels levels(device, alone, 0, 1,
+                   [&](Group& level, bool) { return std::make_unique<Communicator>(device, level); });
+  Communicator& comm = settings.sharding.replicas > 1 ? levels : plain;
   settings.sharding.stage = 0;
   settings.sharding.reduce = Reduce::ordered;
   settings.sharding.recompute = Recompute::none;

@@ -3,8 +3,8 @@
 #include <gtest/gtest.h>
 
 #include "dev/tests/scratch.h"
-#include "kernels/cpu/amx.h"
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/bf16_units.h"
 #include "kernels/cpu/device.h"
 
 namespace bf16_product {
@@ -52,6 +52,14 @@ void check_gemm(const cpu::Multiplier<bf16>& unit, cpu::Factor<bf16> a, cpu::Fac
   }
 }
 
+std::vector<const cpu::Multiplier<bf16>*> forms() {
+  std::vector all = {&cpu::vector_multiplier<bf16>(), &cpu::best_multiplier(bf16{})};
+#ifdef WITH_BF16_UNITS
+  if (__builtin_cpu_supports("avx512bf16")) all.push_back(&cpu::squares::dot_product_multiplier());
+#endif
+  return all;
+}
+
 TEST(Bf16Product, EveryFormHasTheFormulasBitsAtAnySize) {
   // Ordinary values, widely spread ones, those around the smallest that counts, subnormal ones, and those that
   // overflow.
@@ -65,7 +73,7 @@ TEST(Bf16Product, EveryFormHasTheFormulasBitsAtAnySize) {
     const std::vector<bf16> a = draw(random.at(3), 100 * stride, lowest, highest),
                             b = draw(random.at(4), 100 * stride, lowest, highest);
     SCOPED_TRACE(cat("trial ", trial, ": ", p.m, " x ", p.n, " x ", p.k));
-    for (const auto* unit : {&cpu::vector_multiplier<bf16>(), &cpu::best_multiplier(bf16{})})
+    for (const auto* unit : forms())
       check_gemm(*unit, {a.data(), stride, trial % 2 == 1}, {b.data(), stride, trial / 2 % 2 == 1}, p);
   }
 }
@@ -127,17 +135,17 @@ TEST(Bf16Product, VectorsGiveWhatAXeonGave) {
   }
 }
 
-#ifdef WITH_AMX
+#ifdef WITH_BF16_UNITS
 // The recorded factors are tiles already. They are not packed, so that the instruction meets their tiny values too.
 TEST(Bf16Product, TheTilesGiveWhatAXeonGave) {
   if (!std::getenv("EXPECT_AMX")) GTEST_SKIP() << "the run with AMX's stand-in has this test";
   const CpuUnit unit = cpu_unit(Type::bf16);
-  ASSERT_EQ(unit.name, "AMX") << unit.why_not_amx;
+  ASSERT_EQ(unit.name, "AMX") << unit.refusal;
   for (Recorded& real : recorded_cases()) {
     std::vector<float> a(cpu::packed_size(32, 32)), b(a.size());
     std::memcpy(a.data(), real.a, sizeof real.a);
     std::memcpy(b.data(), real.b, sizeof real.b);
-    cpu::amx_multiplier().gemm(real.before, 16, {a.data(), 32}, {b.data(), 32}, {16, 16, 32, true});
+    cpu::squares::amx_multiplier().gemm(real.before, 16, {a.data(), 32}, {b.data(), 32}, {16, 16, 32, true});
     EXPECT_TRUE(std::ranges::equal(real.before, real.after, have_same_bits));
   }
 }

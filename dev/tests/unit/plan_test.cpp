@@ -82,8 +82,8 @@ TEST(Plan, ThirteenBillionOnEightRanks) {
     EXPECT_NEAR(static_cast<double>(plan.bytes.state()) / plan.parameters, expected[stage], 1e-3);
   }
   settings.sharding.reduce = Reduce::native;
-  EXPECT_EQ(plan_at(settings, 2, 8).wire_bytes, plan_at(settings, 0, 8).wire_bytes);
-  EXPECT_NEAR(plan_at(settings, 3, 8).wire_bytes / plan_at(settings, 0, 8).wire_bytes, 1.5, 0.05);
+  EXPECT_EQ(plan_at(settings, 2, 8).wire_bytes(), plan_at(settings, 0, 8).wire_bytes());
+  EXPECT_NEAR(plan_at(settings, 3, 8).wire_bytes() / plan_at(settings, 0, 8).wire_bytes(), 1.5, 0.05);
 }
 
 TEST(Plan, StageThreeTakesUnderAQuarter) {
@@ -97,7 +97,7 @@ TEST(Plan, RecomputationCutsActivationsFivefold) {
   const Plan kept = make_plan(settings, 8);
   settings.sharding.recompute = Recompute::block;
   EXPECT_LT(5 * make_plan(settings, 8).bytes.activations, kept.bytes.activations);
-  EXPECT_EQ(make_plan(settings, 8).wire_bytes, kept.wire_bytes);
+  EXPECT_EQ(make_plan(settings, 8).wire_bytes(), kept.wire_bytes());
 }
 
 TEST(Plan, DiagnosesWhatIsTooLarge) {

@@ -15,7 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from train_gpt_tools.command import BadInput
+from train_gpt_tools.command import BadInput, shell_words, spelled
 from train_gpt_tools.data import batches, inputs
 from train_gpt_tools.runs import finetune_choices as choices
 from train_gpt_tools.runs import finetune_folder as folder
@@ -57,7 +57,7 @@ def is_lora(settings: dict[str, Any]) -> bool:
     return bool(settings.get("lora_rank"))
 
 
-def choose_batch(arguments: Arguments, model: Model, data: Data, device: str) -> tuple[batches.Batch, int]:
+def choose_batch(arguments: Arguments, model: Model, data: Data, device: str, ranks: int) -> tuple[batches.Batch, int]:
     """Returns the rows of an epoch too."""
     given = arguments.given
     if data.conversations:
@@ -66,8 +66,8 @@ def choose_batch(arguments: Arguments, model: Model, data: Data, device: str) ->
     context = model.config.get("max_position_embeddings") or model.config.get("n_positions") or 1024
     seq_len = given.seq_len or min(choices.TEXT_SEQ_LEN[device], context)
     # With one row in a step, train_gpt's "one epoch" counts the rows.
-    one_by_one = [*batches.Batch(seq_len, 1, 1).flags(), "--steps", -1]
-    rows = launch.plan([*model.flags(), *data.flags, *arguments.train_flags, *one_by_one])["settings"]["steps"]
+    one_by_one = [*batches.Batch(seq_len, 1, 1).flags(), "--steps", -1, "--replicas", 1, "--shard-ranks", ranks]
+    rows = launch.plan([*model.flags(), *data.flags, *arguments.train_flags, *one_by_one], ranks)["settings"]["steps"]
     return choices.text_batch(seq_len, given.micro_batch, given.batch_tokens), rows
 
 
@@ -84,21 +84,25 @@ def set_up(arguments: Arguments, device: str, ranks: int, out: Path) -> NewRun:
     """Prepares the data in `out`, and settles every flag. It needs no weights."""
     model = open_model(arguments, out)
     rank = ["--lora-rank", arguments.given.lora_rank] if arguments.given.lora_rank else []
-    shape = launch.plan([*model.flags(), *rank, "--device", device, "--seq-len", 1])["settings"]
+    first_plan = launch.plan([*model.flags(), *rank, "--device", device, "--seq-len", 1])
+    shape = first_plan["settings"]
     data = make_data(arguments, model, device, is_lora(shape), out)
-    batch, rows = choose_batch(arguments, model, data, device)
+    batch, rows = choose_batch(arguments, model, data, device, ranks)
     epoch_steps = math.ceil(rows / batch.rows)
     steps = (arguments.epochs or choices.EPOCHS) * epoch_steps
 
     rate = choices.learning_rate(shape["family"], shape["width"], epoch_steps, is_lora(shape))
     flags = [*data.flags, *batch.flags(), "--steps", steps, "--lr", rate]
     flags += ["--val-every", epoch_steps, "--val-batches", ALL, "--keep", 1, "--export-best"]
+    if first_plan.get("cpu_has_fast_bf16"):
+        flags += ["--precision", "bf16"]  # It is faster there, and learns as well: docs/models.md has the runs.
     if data.conversations:
         flags += ["--generate", 0]  # A sample without a question says nothing about a chat model.
     elif (asked := arguments.given.steps or "").isdecimal():
         # A few steps on a long text should not spend most of their time on validation.
         flags += ["--val-batches", max(8, int(asked) * batch.rows // batch.micro_batch)]
     flags += users_flags(arguments, device, data.conversations)
+    flags += choices.layout([*model.flags(), *flags], ranks, arguments.given.stage, arguments.given.recompute)
     return NewRun(model, data, batch, epoch_steps, flags, launch.plan([*model.flags(), *flags], ranks))
 
 
@@ -138,6 +142,16 @@ def advice_on_longest(run: NewRun, ranks: int) -> str | None:
     )
 
 
+def print_plan(arguments: Arguments, flags: list[object], ranks: int) -> None:
+    """train_gpt's plan ends with a command of its own, on files that are about to go. Ours takes its place."""
+    text, fastest = launch.plan_in_words(flags, ranks), launch.plan(flags, ranks)["fastest"]
+    if fastest:
+        added = chain.from_iterable((f"--{name}", value) for name, value in fastest["flags"].items())
+        command = f"{spelled('finetune')} {shell_words(*arguments.words, *added)}"
+        text = text.rpartition("\n  ")[0] + f"\n  RANKS={ranks} {command}\n"
+    print(text, end="")
+
+
 def show_plan(arguments: Arguments, device: str, ranks: int) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         run = set_up(arguments, device, ranks, Path(scratch))
@@ -151,10 +165,10 @@ def show_plan(arguments: Arguments, device: str, ranks: int) -> int:
             full = chats.tokens / (chats.rows * (chats.seq_len + 1))
             print(f"The rows are {full:.0%} full, and the time below is for full ones.")
         print(flush=True)
-        status = launch.train(1, [*run.model.flags(), "--ranks", ranks, *run.flags, "--plan"])
+        print_plan(arguments, [*run.model.flags(), *run.flags], ranks)
         if advice := advice_on_longest(run, ranks):
             print(f"\nThe {advice}")
-        return status
+        return 0
 
 
 def start(arguments: Arguments, device: str, ranks: int, out: Path) -> Job:
@@ -191,7 +205,7 @@ def find_base(arguments: Arguments, out: Path, old_place: str) -> Path:
         raise BadInput(f"the run's base has left {old_place}, so MODEL must name it anew. But {error}") from None
 
 
-def resume(arguments: Arguments, device: str, out: Path) -> Job:
+def resume(arguments: Arguments, device: str, ranks: int, out: Path) -> Job:
     if not arguments.resume:
         raise BadInput(f"{out} already holds a run. Add --resume to continue it, or name another --out.")
     record = folder.read_record(out)
@@ -202,7 +216,7 @@ def resume(arguments: Arguments, device: str, out: Path) -> Job:
         flags += ["--val-data", val]
     chats = conversations_in(out / (record.tokens or "tokens"), record.pack) if record else None
     flags += users_flags(arguments, device, chats)
-    settings = launch.plan([*flags, "--out", out])["settings"]
+    settings = launch.plan([*flags, "--out", out], ranks)["settings"]
     base = settings.get("base_folder")
     is_lost = bool(base) and not is_whole(Path(base))
     is_renamed = bool(base and record and Path(record.model).is_absolute() and not Path(record.model).exists())
@@ -217,6 +231,7 @@ def resume(arguments: Arguments, device: str, out: Path) -> Job:
             raise BadInput(f"the run in {out} is already past --epochs {arguments.epochs}.")
     if is_lost and not arguments.given.base and not arguments.plan:
         flags += ["--base", find_base(arguments, out, base)]
+    flags += choices.layout([*flags, "--out", out], ranks, arguments.given.stage, arguments.given.recompute)
     return Job(flags, is_lora(settings), record.epoch_steps if record else None)
 
 
@@ -236,18 +251,19 @@ def train(arguments: Arguments, job: Job, ranks: int, out: Path) -> int:
 def main() -> int:
     arguments = parse_arguments(sys.argv[1:])
     # Only train_gpt knows whether it can use a GPU. Asking also finds a missing executable before any download.
-    device = launch.plan(["--device", arguments.given.device or "auto"])["device"]
+    card = ["--card", arguments.given.card] if arguments.given.card else []
+    device = launch.plan(["--device", arguments.given.device or "auto", *card])["device"]
     # On a CPU one rank uses every core. Several would wait for whichever has the longest row.
-    ranks = launch.ranks(1 if device == "cpu" else None)
+    ranks = arguments.planned_ranks or launch.ranks(1 if device == "cpu" else None)
     if device == "cpu":
         # There an epoch takes far longer than its save, and a copy of the state would add two fifths to the memory.
         arguments.train_flags.append("--pause-to-save")
     if arguments.plan and arguments.resume and folder.saved_steps(out := Path(arguments.out or ".")):
-        flags = [*resume(arguments, device, out).flags, "--out", out, "--plan"]
+        flags = [*resume(arguments, device, ranks, out).flags, "--out", out, "--plan"]
         return launch.train(1, ["--ranks", ranks, *flags, *(["--json"] if arguments.json else [])])
     if arguments.plan:
         return show_plan(arguments, device, ranks)
 
     with folder.claimed(arguments.out) as out:
-        job = resume(arguments, device, out) if folder.saved_steps(out) else start(arguments, device, ranks, out)
+        job = resume(arguments, device, ranks, out) if folder.saved_steps(out) else start(arguments, device, ranks, out)
         return train(arguments, job, ranks, out)

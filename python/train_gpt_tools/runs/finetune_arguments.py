@@ -17,6 +17,9 @@ PREPARE_OPTIONS = (
     *("--tokenizer", "--val-tokens", "--chat-template", "--weights"),
 )
 
+MACHINE_OPTIONS = ("--card", "--hosts", "--network")
+RANKS_ON_HOST = 8  # As train_gpt's plan takes it.
+
 HELP = """usage: {program} MODEL DATA... [FLAG...]
 
 Fine-tunes a pretrained model on text or on conversations, and writes its best epoch as a Hugging Face folder.
@@ -31,7 +34,8 @@ Fine-tunes a pretrained model on text or on conversations, and writes its best e
   --no-pack        give each conversation a row of its own; --pack is the default
   --out FOLDER     for the run and its model (runs/finetune-DATE-TIME)
   --resume         continue the run in --out
-  --plan           say what the run would take, and fetch no weights
+  --plan           say what the run would take, and fetch no weights; --card, --ranks, --hosts and --network
+                   describe the machines, as for train_gpt
 
 These go to prepare: --field, --fields, --prompt-field, --answer-field, --format, --encoding, --paragraphs,
 --separator, --no-quotes, --tokenizer, --val-tokens, --chat, --chat-template and --weights. --seq-len and --trust-data
@@ -64,6 +68,8 @@ class Arguments:
     resume: bool
     plan: bool
     json: bool
+    planned_ranks: int | None
+    words: list[str]  # The command line, without what only a plan takes.
     prepare_flags: list[str]
     train_flags: list[str]  # They go last, because the last of a repeated flag counts.
     given: argparse.Namespace  # Those of train_flags on which our own choices depend. The others are None.
@@ -95,8 +101,9 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
     for name, short in sizes.items():
         parser.add_argument("--" + name.replace("_", "-"), short)
     parser.add_argument("--steps", "-x")
-    for flag in ("--device", "--lora-rank", "--export", "--export-adapter", "--base"):
+    for flag in ("--device", "--card", "--recompute", "--lora-rank", "--export", "--export-adapter", "--base"):
         parser.add_argument(flag)
+    parser.add_argument("--stage", "-z")
     parser.add_argument("--trust-data", action="store_true")
     given = parser.parse_known_args(train_flags)[0]
     for name in sizes:
@@ -104,12 +111,21 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
     return given
 
 
+def _plan_parser() -> Parser:
+    parser = Parser()
+    for flag in ("--plan", "--json"):
+        parser.add_argument(flag, action="store_true")
+    for flag in ("--ranks", *MACHINE_OPTIONS):
+        parser.add_argument(flag)
+    return parser
+
+
 def _own_parser() -> Parser:
     parser = Parser()
     add = parser.add_argument
     for flag in ("--epochs", "--adapter", "--replay"):
         add(flag)
-    for flag in ("--resume", "--plan", "--json", *PREPARE_SWITCHES):
+    for flag in ("--resume", *PREPARE_SWITCHES):
         add(flag, action="store_true")
     for flag in PREPARE_OPTIONS:
         add(flag, action="append", default=[])
@@ -127,9 +143,14 @@ def parse_arguments(words: list[str]) -> Arguments:
     names = list(takewhile(lambda word: not word.startswith("-"), words))
     if len(names) < 2:
         raise BadInput(f"name a model and a text, or a file of conversations: {program} MODEL DATA [FLAG...]")
-    own, train_flags = _own_parser().parse_known_args(words[len(names) :])
-    if own.json and not own.plan:
-        raise BadInput("--json goes with --plan.")
+    planned, others = _plan_parser().parse_known_args(words[len(names) :])
+    own, train_flags = _own_parser().parse_known_args(others)
+    for name, value in vars(planned).items():
+        if value not in (None, False) and not planned.plan:
+            raise BadInput(f"--{name} goes with --plan.")
+        if value is not None and f"--{name}" in MACHINE_OPTIONS:
+            train_flags += [f"--{name}", value]
+    hosts = _count("--hosts", planned.hosts)
     if own.resume and not own.out:
         raise BadInput("--resume needs the --out of the run that is to continue.")
     if replay := _count("--replay", own.replay):
@@ -148,8 +169,10 @@ def parse_arguments(words: list[str]) -> Arguments:
         pack=own.pack,
         out=own.out,
         resume=own.resume,
-        plan=own.plan,
-        json=own.json,
+        plan=planned.plan,
+        json=planned.json,
+        planned_ranks=_count("--ranks", planned.ranks) or (hosts and hosts * RANKS_ON_HOST),
+        words=[*names, *others],
         prepare_flags=prepare_flags,
         train_flags=train_flags,
         given=_look_at(train_flags),

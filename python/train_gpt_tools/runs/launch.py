@@ -191,6 +191,14 @@ def plan(flags: Sequence[object], ranks: int = 1) -> Plan:
     return answer
 
 
+def plan_in_words(flags: Sequence[object], ranks: int) -> str:
+    words = command_line(1, [*flags, "--plan", "--ranks", ranks])
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        raise Refused(last_words(done.stderr, done.returncode), damaged=False)
+    return done.stdout
+
+
 @cache
 def roles() -> dict[str, str]:
     """Each setting's role: shape, training, output or launch."""

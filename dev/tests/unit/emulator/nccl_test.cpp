@@ -1,6 +1,6 @@
 // Tests the NCCL stand-in between processes: `mpirun -np 2 nccl_test`, or more ranks. A disagreement between ranks ends
-// the process, so those cases are modes: `nccl_test --disagree operation|count|type|direction` must fail and print
-// "emulator: ranks disagree".
+// the process, so those cases are modes: `nccl_test --disagree operation|count|type|direction|order` must fail and
+// print "emulator: ranks disagree".
 #include <cuda_bf16.h>
 #include <mpi.h>
 #include <nccl.h>
@@ -146,6 +146,20 @@ TEST_F(Nccl, RefusesRanksOnOneGpuUnlessTheirHostsDiffer) {
   unsetenv("NCCL_HOSTID");
 }
 
+TEST_F(Nccl, TwoCommunicatorsMayShareAStreamButNotRunAtOnce) {
+  ncclUniqueId id;
+  EXPECT_OK(ncclGetUniqueId(&id));
+  MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
+  ncclComm_t reversed = nullptr;
+  EXPECT_OK(ncclCommInitRank(&reversed, ranks, id, ranks - 1 - rank));
+  float *values = numbered_parts(), *gathered = allocate(ranks), *sum = allocate(1);
+  EXPECT_OK(ncclAllReduce(values, sum, 1, ncclFloat, ncclSum, communicator, first));
+  EXPECT_REFUSED(ncclAllGather(values, gathered, 1, ncclFloat, reversed, second), ncclInvalidUsage, "another stream");
+  EXPECT_OK(ncclAllGather(values, gathered, 1, ncclFloat, reversed, first));
+  EXPECT_EQ(download(gathered, ranks)[0], 10 * (ranks - 1));
+  EXPECT_OK(ncclCommDestroy(reversed));
+}
+
 TEST_F(Nccl, AnotherThreadCanWatchAndAbortAStuckOperation) {
   if (rank != 0) return;
   float* value = allocate(1);
@@ -176,6 +190,13 @@ void disagree(std::string_view what) {
   const auto odd = [&](std::string_view aspect) { return world.rank == 1 && what == aspect; };
   if (what == "direction") {
     EXPECT_OK(ncclSend(buffer, 2, ncclFloat, world.rank == 0 ? 1 : 0, communicator, stream));
+  } else if (what == "order") {
+    ncclUniqueId id;
+    ncclComm_t own = nullptr;
+    EXPECT_OK(ncclGetUniqueId(&id));
+    EXPECT_OK(ncclCommInitRank(&own, 1, id, 0));
+    for (ncclComm_t next : {communicator, odd("order") ? own : communicator, odd("order") ? communicator : own})
+      EXPECT_OK(ncclAllReduce(buffer, buffer, 2, ncclFloat, ncclSum, next, stream));
   } else if (odd("operation")) {
     EXPECT_OK(ncclAllGather(buffer, buffer + 256, 2, ncclFloat, communicator, stream));
   } else {

@@ -1,0 +1,12 @@
+// The layout that a plan recommends.
+#pragma once
+
+#include <optional>
+
+#include "src/plan/machines.h"
+
+// Of the layouts that fit and leave no rank idle, the one that is calculated to take the least time for a token.
+// It may have another stage, recomputation and shard size, another micro-batch and a larger batch. Unless
+// `keeps_replicas`, it may have other replicas too.
+std::optional<TrainingConfig> fastest_layout(const TrainingConfig& given, const Machines& machines,
+                                             bool keeps_replicas);
