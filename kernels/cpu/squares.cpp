@@ -61,13 +61,17 @@ void pack_edge(float* to, Factor<bf16> lines, Role role, i64 count, i64 depth) {
 }
 
 // The squares of the same 32 lines lie one after another, in the order of k. They are read in the order in which the
-// factor is stored, so that the processor can fetch ahead. Returns the padded depth.
+// factor is stored. Returns the padded depth.
 template <Pairs pairs>
 i64 pack(float* to, Factor<bf16> lines, Role role, i64 count, i64 depth) {
   const i64 padded_depth = round_up(depth, side);
   for (i64 outer = 0; outer < (lines.transposed ? depth : count); outer += side) {
     for (i64 inner = 0; inner < (lines.transposed ? count : depth); inner += side) {
       const i64 line = lines.transposed ? inner : outer, k = lines.transposed ? outer : inner;
+      // A square has one cache line of each of 32 stored rows, which are too many for the processor to follow. So this
+      // asks for the square after the next. Asking past the factor's end does no harm.
+      for (i64 row = 0; row < side; ++row)
+        __builtin_prefetch(lines.from(line, k).data + row * lines.stride + 2 * side, 0, 2);
       float* square = to + (line * padded_depth + k * side) / 2;
       if (line + side <= count && k + side <= depth) {
         pack_square<pairs>(square, lines.from(line, k), role);
