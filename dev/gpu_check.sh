@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks and measures the CUDA backend on a real GPU, in under 8 minutes once built, and ends with a report to paste
+# Checks and measures the CUDA backend on a real GPU, in 15 minutes or less once built, and ends with a report to paste
 # into a bug report. Our own speed comes first. A part that fails or cannot run does not stop the others.
 # OUT (runs/gpu_check) gets each part's output, the report as summary.txt, and all of it as all.tar.gz.
 #
@@ -9,7 +9,7 @@
 #   dev/gpu_check.sh --text FILE                     trains on that text instead of the built-in one
 #   dev/gpu_check.sh --device cpu                    a rehearsal, on small models
 #   dev/gpu_check.sh --only 'speed|operation'        only the parts whose names match
-#   dev/gpu_check.sh --seconds 900                   the time for all parts together (465)
+#   dev/gpu_check.sh --seconds 900                   the time for all parts together (900)
 #
 # dev/gpu/parts.sh holds the parts. This file finds the programs, runs the parts and writes the report.
 set -uo pipefail
@@ -20,7 +20,7 @@ caller=$PWD
 cd "$(dirname "$0")/.." || exit
 find_file() { (cd "$caller" && [[ -f $1 ]] && realpath "$1") || { [[ -f $1 ]] && realpath "$1"; }; }
 
-device=cuda bundle="" rebuild="" text="" only=. seconds=465
+device=cuda bundle="" rebuild="" text="" only=. seconds=900
 while (($# > 0)); do
   case $1:${2:-} in
     --device:cpu | --device:cuda) device=$2 ;;

@@ -100,12 +100,18 @@ struct LinearBackward {
 };
 
 // The plain product, from which src/model/lora.cpp builds its adapters: out = scale * a * b, or out += a * b.
-// At most one of the factors is read transposed.
+// At most one of the factors is read transposed. In bf16, a GPU may round the product before it adds it to `out`.
 struct Multiply {
   Columns out, a, b;
   bool transpose_a = false, transpose_b = false;
   bool add = false;
   float scale = 1;  // It must be 1 with `add`.
+};
+
+// Widens weights that are held in 4 bits.
+struct Dequantize {
+  Tensor out;     // (blocks, 64)
+  Tensor blocks;  // The bytes of that many nf4::Block.
 };
 
 // GPT-2's GELU is x (1 + tanh u) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3).
@@ -296,7 +302,7 @@ struct AdamW {
 // Any one operation. A backend visits this variant, so it does not compile until it implements them all.
 using Op = std::variant<Embedding, EmbeddingBackward, Norm, NormBackward, Linear, LinearBackward, Multiply, Gelu,
                         GeluBackward, Swiglu, SwigluBackward, Rotary, RotaryBackward, Attention, AttentionBackward,
-                        CrossEntropy, AddGradients, SumSquares, ClipScale, AdamW>;
+                        CrossEntropy, AddGradients, SumSquares, ClipScale, AdamW, Dequantize>;
 
 // For traces and benchmarks.
 inline const char* name_of(const Op& op) {
@@ -319,7 +325,8 @@ inline const char* name_of(const Op& op) {
                                    "add gradients",
                                    "sum of squares",
                                    "clip scale",
-                                   "adamw"};
+                                   "adamw",
+                                   "dequantize"};
   static_assert(sizeof names / sizeof *names == std::variant_size_v<Op>);
   return names[op.index()];
 }

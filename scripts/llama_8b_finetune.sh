@@ -2,7 +2,7 @@
 # Usage: MODEL=FOLDER scripts/llama_8b_finetune.sh [FLAG...]
 #
 # Fine-tunes every weight of a model of about 8B parameters, such as Llama-3.1-8B, for one epoch on eight 80 GB GPUs.
-# MODEL is its Hugging Face folder, of type llama, mistral, qwen2 or qwen3. We have not run it to the end.
+# MODEL is its Hugging Face folder, of the Llama family. We have not run it to the end.
 # A checkpoint takes 96 GB. Have room for two, and for the export's 16 GB.
 #
 # Equal bits need every round's gradients to travel. Stage 2 leaves room for one sequence of 4,096 tokens a round.

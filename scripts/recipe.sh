@@ -9,7 +9,7 @@
 #   - Stage 2 sends exactly what stage 1 does, in less memory. Stage 3 sends up to three times as much.
 #   - The largest micro-batch that fits means the fewest rounds.
 #   - A block's gradients travel while the block below it computes, so most of the sending takes no time of its own.
-# `--stage 1 --reduce native` sends once a step, and gives up equal bits. That is worth it only on slow links.
+# On several hosts, add --replicas with their number. The hosts then exchange only once a step.
 #
 # The times and costs in the recipes' headers are calculated, not measured. They take NVLink as 300 GB/s a GPU, an
 # H100 as 450 TFLOP/s on 6 P + 6 L C T operations a token, and its rent as $3 an hour.

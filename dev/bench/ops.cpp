@@ -38,6 +38,7 @@ Cost cost(const Multiply& o) {
   const double out = o.out.rows * o.out.cols, factors = o.a.rows * o.a.cols + o.b.rows * o.b.cols;
   return {2 * out * (o.transpose_a ? o.a.rows : o.a.cols), ((o.add ? 2 : 1) * out + factors) * size_of(o.out.top.type)};
 }
+Cost cost(const Dequantize& o) { return {0, bytes_of({o.out, o.blocks})}; }
 Cost cost(const Gelu& o) { return {0, bytes_of({o.out, o.in})}; }
 Cost cost(const GeluBackward& o) { return {0, bytes_of({o.gradient, o.gradient, o.in})}; }
 Cost cost(const Swiglu& o) { return {0, bytes_of({o.out, o.in})}; }

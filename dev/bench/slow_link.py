@@ -42,6 +42,13 @@ def median_step(command: list[str], out: Path) -> float:
     return float(median(step["seconds"] for step in steps[UNTIMED_STEPS:]))
 
 
+def slow_to(megabits: float) -> str:
+    rate = f"{megabits:.0f}mbit"
+    for number in range(HOSTS):
+        subprocess.run([*CONTROL, "slow", str(number + 1), rate], check=True)
+    return rate
+
+
 def plan(flags: list[str]) -> dict[str, float]:
     machines = ["--plan", "--json", "--device", "cpu", "--ranks", str(RANKS), "--hosts", str(HOSTS)]
     return dict(
@@ -85,10 +92,11 @@ def benchmark(peers: Peers, repeats: int, scratch: Path) -> int:
     subprocess.run([*CONTROL, "up", str(HOSTS)], check=True)
     try:
         unslowed = median_step(contenders[0].command, out)
-        network = f"{8e-6 * plan([])['host_bytes_per_step'] / (SLOWDOWN * unslowed):.0f}mbit"
+        # The plan's bytes give a first guess, which a run then corrects.
+        guess = 8e-6 * plan([])["host_bytes_per_step"] / (SLOWDOWN * unslowed)
+        slow_to(guess)
+        network = slow_to(guess * median_step(contenders[0].command, out) / (SLOWDOWN * unslowed))
         print(f"  train_gpt takes {unslowed:.2f} s a step before the link is slowed to {network}.", flush=True)
-        for number in range(HOSTS):
-            subprocess.run([*CONTROL, "slow", str(number + 1), network], check=True)
         for each in contenders * repeats:
             try:
                 if not each.failure:

@@ -98,6 +98,7 @@ our_speed() {
 }
 llama_speed() { our_speed 1 "${llama_sizes[@]}"; }
 lora_speed() { variant=-lora our_speed 1 "${lora_sizes[@]}"; }
+quantized_speed() { variant=-nf4 our_speed 1 "${lora_sizes[@]/%/ --quantize nf4}"; }
 packed_speed() {
   use_packed_rows "$packed_length"
   variant=-packed our_speed 1 "${llama_sizes[@]}"
@@ -308,6 +309,8 @@ all_parts() {
   part "packed, bits and loss" 60 packed_values
   part "LoRA speed" 180 lora_speed
   part "LoRA, same bits" 45 llama_same_bits lora --lora-rank 16
+  part "4-bit speed" 180 quantized_speed
+  part "4-bit, same bits" 45 llama_same_bits nf4 --lora-rank 16 --quantize nf4
   part "memcheck" 40 memcheck
   part "racecheck" 60 racecheck
   part "PyTorch twin" 90 twin

@@ -35,6 +35,7 @@ void run(Team& team, const AddGradients& op);
 void run(Team& team, const SumSquares& op);
 void run(Team& team, const ClipScale& op);
 void run(Team& team, const AdamW& op);
+void run(Team& team, const Dequantize& op);
 
 // Calls visit(values, row) for each row of `tensor`, where `values` points at the row, as a float* or a bf16*.
 template <class Visit>

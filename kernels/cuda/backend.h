@@ -68,6 +68,7 @@ void run(const Context& context, const AddGradients& op);
 void run(const Context& context, const SumSquares& op);
 void run(const Context& context, const ClipScale& op);
 void run(const Context& context, const AdamW& op);
+void run(const Context& context, const Dequantize& op);
 
 // Adds one query head's dK and dV to those of the earlier heads that share its key head. See attention_form.h.
 struct AddKeyGradients {

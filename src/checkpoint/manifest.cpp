@@ -9,8 +9,10 @@ static std::string checksum_of(Json manifest) {
 }
 
 static i64 version_for(const Manifest& manifest) {
-  if (!manifest.sources.empty() || manifest.settings.value("replicas", 1) > 1) return 3;
-  return manifest.settings.value("lora_rank", 0) > 0 ? 2 : 1;
+  const Json& settings = manifest.settings;
+  if (!manifest.sources.empty() || settings.value("replicas", 1) > 1 || settings.value("quantize", "") == "nf4")
+    return 3;
+  return settings.value("lora_rank", 0) > 0 ? 2 : 1;
 }
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataSource, name, weight, train, val, fingerprint, place)

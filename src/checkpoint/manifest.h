@@ -8,7 +8,7 @@
 #include "src/fsdp/state.h"
 
 // A checkpoint has the lowest version that can describe it, so that older releases refuse only what they would misread:
-// 3 with a mixture of data or with replicas, 2 with LoRA, whose frozen base it lacks, and otherwise 1.
+// 3 with a mixture of data, replicas or a base in 4 bits, 2 with LoRA, whose frozen base it lacks, and otherwise 1.
 constexpr i64 checkpoint_format_version = 3;
 
 struct ShardFile {

@@ -6,6 +6,7 @@
 #include <array>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "kernels/cuda/card.h"
 #include "kernels/ops.h"
@@ -49,22 +50,25 @@ constexpr FamilyFacts families[] = {
 // The frequencies of rotary position embeddings (RoPE). src/model/llama.cpp has the formulas.
 struct RopeConfig {
   double theta = 1e4;
-  std::string type = "default";  // Or "linear", which uses only the factor, or "llama3".
+  std::string type = "default";  // Or "linear", which uses only the factor, or "llama3", or "yarn".
   double factor = 1, low_factor = 1, high_factor = 4;
   i64 original_context = 8192;
+  double attention_factor = 1;
 };
 
 struct ModelConfig {
   i64 layers = unset, heads = unset, width = unset, context = unset, vocab = unset;
   FamilyKind family = FamilyKind::gpt2;
 
-  // GPT-2 leaves all of these as they are. Mistral, Qwen2 and Qwen3 are Llama with some of them switched on.
+  // GPT-2 leaves all of these as they are. Llama's dialects, such as Mistral and Qwen, have some of them switched on.
   i64 kv_heads = unset, mlp_width = unset;
   bool tied = true;  // Is the token table the output head too?
   RopeConfig rope = {};
   double norm_epsilon = 1e-5;
   i64 head_size = unset;  // If it is unset, the heads share out the width.
   bool qkv_bias = false, out_bias = false, mlp_bias = false, head_norms = false;
+  bool is_stored_fused = false;     // Do its files have q, k and v as one tensor, and gate and up, as we do?
+  std::vector<bool> has_rope = {};  // For each layer. If it is empty, all have rotary positions.
   // The model's attention looks back only this far. Ours sees all, so sequences must be no longer.
   i64 window = INT64_MAX;
 
@@ -102,11 +106,14 @@ void check_model(const ModelConfig& model, const std::string& where);
 // Such as "4608 or 5120", for a message about a value that is no multiple of something.
 std::string nearest_multiples(i64 value, i64 of);
 
+enum class Quantize { none, nf4 };
+
 // With a rank above 0, the model is frozen, and small adapters are trained in its place. See src/model/lora.h.
 struct LoraConfig {
   i64 rank = 0;
   double alpha = 32;
   std::string modules = {};  // The ends of the adapted modules' names, between commas. If it is empty, all are adapted.
+  Quantize quantize = Quantize::none;  // How the frozen blocks' matrices are held.
 
   bool is_on() const { return rank > 0; }
   float scale() const { return static_cast<float>(alpha / rank); }

@@ -2,6 +2,14 @@
 
 #include <algorithm>
 
+std::vector<Piece> Piece::in_parts() const {
+  constexpr i64 most = 1 << 24;
+  std::vector<Piece> parts;
+  for (i64 done = 0; done < count; done += most)
+    parts.push_back({parameter, first + done, std::min(most, count - done), unit});
+  return parts;
+}
+
 Layout::Layout(std::vector<Unit> unplaced, i64 rank_count) : units(std::move(unplaced)), ranks(rank_count) {
   i64 next_id = 0;
   for (Unit& unit : units) {
@@ -35,7 +43,7 @@ std::vector<Piece> Layout::pieces(i64 rank, bool frozen) const {
   std::vector<Piece> found;
   for (i64 unit = 0; unit < unit_count(); ++unit) {
     if (units[unit].frozen != frozen) continue;
-    for (const Piece& piece : pieces_in(unit, rank < 0 ? Range{0, units[unit].size} : slice(unit, rank, ranks)))
+    for (const Piece& piece : pieces_in(unit, rank < 0 ? Range{0, INT64_MAX} : slice(unit, rank, ranks)))
       found.push_back(piece);
   }
   return found;

@@ -64,6 +64,8 @@ struct Piece {
   i64 unit = 0;
 
   Range in_unit() const { return {parameter->offset + first, parameter->offset + first + count}; }
+  // The same elements in pieces of 64 MB or less as floats, so that the host never holds a large table whole.
+  std::vector<Piece> in_parts() const;
 };
 
 struct Unit {
@@ -72,6 +74,9 @@ struct Unit {
   bool frozen = false;    // A frozen unit is not trained. It has weights, but no gradient and no optimizer state.
   i64 decayed = 0;        // The parameters with weight decay are placed first, and end here.
   i64 size = 0;           // In elements, with all padding.
+  // A frozen unit may be held in fewer bytes, as quantized.h does it. Then `size` is that of the packed form,
+  // which is all that the engine sees, and the parameters have their places in an array of this size.
+  i64 widened_size = 0;
   std::vector<Range> unwritten = {};  // All of it that lies outside the parameters that are `overwritten`.
 };
 

@@ -4,6 +4,7 @@
 #include "kernels/floats.h"
 #include "src/base/hash.h"
 #include "src/fsdp/optimizer.h"
+#include "src/fsdp/quantized.h"
 
 Tensor pick(const UnitState& held, State state) {
   if (state == State::master) return held.master ? held.master : held.weights;
@@ -41,7 +42,13 @@ void load_state(Fsdp& fsdp, State state, const Source& source, bool frozen) {
   for (i64 unit = 0; unit < fsdp.layout.unit_count(); ++unit) {
     if (fsdp.layout.units[unit].frozen != frozen) continue;
     const Range range = !fsdp.gathers(frozen) ? fsdp.whole(unit) : frozen ? fsdp.shard(unit) : fsdp.owned(unit);
-    for (const Piece& piece : fsdp.layout.pieces_in(unit, range)) load_piece(fsdp, state, source, piece);
+    if (fsdp.layout.units[unit].widened_size > 0) {
+      load_quantized(fsdp, unit, range, source);
+      continue;
+    }
+    for (const Piece& piece : fsdp.layout.pieces_in(unit, range)) {
+      for (const Piece& part : piece.in_parts()) load_piece(fsdp, state, source, part);
+    }
   }
   fsdp.forget_gathered();
 }

@@ -86,7 +86,8 @@ Pretrained::Pretrained(const fs::path& folder) : files{folder / "config.json"} {
   }
   if (!is_there(path)) {
     throw Error(folder.string(), " has no model.safetensors. If its weights are in a pickle, run: scripts/convert.py ",
-                shell_word(folder), " NEW_FOLDER");
+                shell_word(folder), " NEW_FOLDER. To train its architecture from random weights, use --model ",
+                shell_word(files[0]));
   }
   if (path.extension() == ".json") {
     use_json(path, read_file(path, most_json_bytes), [&](const Json& json) {

@@ -6,6 +6,7 @@
 // Unlike GPT-2, it has no position table: rotary position embeddings (RoPE) rotate the queries and keys instead. It has
 // grouped-query attention (GQA), with K key and value heads for H query heads. Its MLP, of width F, is gated (SwiGLU).
 // Mistral is the same model, Qwen2 adds a bias to q, k and v, and Qwen3 normalises each query and key head (QK-norm).
+// Phi-4 only stores its tensors under other names, and SmolLM3 leaves RoPE out of some layers.
 //
 // The two passes mirror each other. Read one list downwards and the other upwards.
 #include <algorithm>
@@ -30,6 +31,17 @@ struct Saved {
   Tensor gate_up, gated;       // (M, 2 F) and (M, F): before and after SwiGLU
 };
 
+// YaRN's share of a pair's frequency that is kept. It falls evenly between the pairs that made two numbers of rotations
+// within the original context.
+double kept_by_yarn(const RopeConfig& rope, i64 i, i64 D) {
+  const auto pair_with = [&](double rotations) {
+    return D / 2.0 * portable::log(rope.original_context / (2 * M_PI * rotations)) / portable::log(rope.theta);
+  };
+  const double first = std::max(std::floor(pair_with(rope.high_factor)), 0.0);
+  const double last = std::min(std::ceil(pair_with(rope.low_factor)), D - 1.0);
+  return 1 - std::clamp((i - first) / (last == first ? 0.001 : last - first), 0.0, 1.0);
+}
+
 // RoPE's frequency for pair i of a head: the angle by which it rotates from one position to the next. The first pairs
 // rotate fast and tell neighbours apart. This is in fp32 on purpose, since pretrained models learned that rounding.
 float rope_frequency(const RopeConfig& rope, i64 i, i64 D) {
@@ -39,7 +51,9 @@ float rope_frequency(const RopeConfig& rope, i64 i, i64 D) {
   // whole rotations within the original context, and blends into the high ones, which it leaves alone.
   const double rotations = static_cast<double>(rope.original_context) * frequency / (2 * M_PI);
   const double blend = std::clamp((rotations - rope.low_factor) / (rope.high_factor - rope.low_factor), 0.0, 1.0);
-  const double kept = rope.type == "llama3" ? blend : rope.type == "linear" ? 0 : 1;
+  double kept = rope.type == "linear" ? 0 : 1;
+  if (rope.type == "llama3") kept = blend;
+  if (rope.type == "yarn") kept = kept_by_yarn(rope, i, D);
   return static_cast<float>(frequency * (kept + (1 - kept) / rope.factor));
 }
 
@@ -68,8 +82,9 @@ class Llama final : public Family {
     const auto only_if = [&](bool present, const Parameter& parameter) {
       return present ? tensor(parameter) : Tensor{};
     };
-    const StoredForm qkv{.fused = "qkv", .parts = {{"q", shape_.H * D}, {"k", shape_.K * D}, {"v", shape_.K * D}}};
-    const StoredForm gate_up{.fused = "gate_up", .parts = {{"gate", F}, {"up", F}}};
+    StoredForm qkv{.fused = "qkv", .parts = {{"q", shape_.H * D}, {"k", shape_.K * D}, {"v", shape_.K * D}}};
+    StoredForm gate_up{.fused = "gate_up", .parts = {{"gate", F}, {"up", F}}};
+    if (config_.is_stored_fused) qkv = gate_up = {};
     return {
         .norm1_weight = tensor(vector("input_layernorm.weight", C, ones)),
         .qkv_weight = tensor(stored_as(qkv, matrix("self_attn.qkv_proj.weight", shape_.qkv_width(), C))),
@@ -102,6 +117,7 @@ class Llama final : public Family {
         values[t * D + D / 2 + i] = static_cast<float>(portable::sin(static_cast<float>(t) * frequency));
       }
     }
+    for (float& value : values) value *= static_cast<float>(config_.rope.attention_factor);  // It is 1, except in YaRN.
     device.upload(rope_table_, values.data());
   }
 
@@ -140,9 +156,11 @@ class Llama final : public Family {
     ops.run(Norm{.out = s.norm1, .stats = s.norm1_stats, .sum = x.sum, .in = x.in, .branch = x.branch,
                  .weight = w.norm1_weight, .kind = NormKind::rms_norm, .epsilon = epsilon_});
     ops.run(Linear{.out = s.projected, .in = s.norm1, .weight = w.qkv_weight, .bias = w.qkv_bias});
-    ops.run(Rotary{.out = s.qkv, .in = s.projected, .rope_table = rope_table_, .shape = shape_,
-                   .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
-                   .positions = positions_});
+    if (has_rope(layer)) {
+      ops.run(Rotary{.out = s.qkv, .in = s.projected, .rope_table = rope_table_, .shape = shape_,
+                     .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
+                     .positions = positions_});
+    }
     ops.run(Attention{.out = s.attended, .logsumexp = s.logsumexp, .qkv = s.qkv, .shape = shape_,
                       .positions = positions_});
     ops.run(Linear{.out = branch_, .in = s.attended, .weight = w.out_weight, .bias = w.out_bias});
@@ -180,10 +198,12 @@ class Llama final : public Family {
                            .weight = w.out_weight, .overwrite = true});
     ops.run(AttentionBackward{.d_qkv = d_qkv, .d_out = d_attended, .out = s.attended, .logsumexp = s.logsumexp,
                               .qkv = s.qkv, .shape = shape_, .positions = positions_});
-    ops.run(RotaryBackward{.gradient = d_qkv, .d_q_weight = d.q_norm_weight, .d_k_weight = d.k_norm_weight,
-                           .in = s.projected, .rope_table = rope_table_, .shape = shape_,
-                           .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
-                           .positions = positions_});
+    if (has_rope(pass.layer)) {
+      ops.run(RotaryBackward{.gradient = d_qkv, .d_q_weight = d.q_norm_weight, .d_k_weight = d.k_norm_weight,
+                             .in = s.projected, .rope_table = rope_table_, .shape = shape_,
+                             .q_weight = w.q_norm_weight, .k_weight = w.k_norm_weight, .epsilon = epsilon_,
+                             .positions = positions_});
+    }
     ops.run(LinearBackward{.d_in = d_norm, .d_weight = d.qkv_weight, .d_bias = d.qkv_bias, .d_out = d_qkv,
                            .in = s.norm1, .weight = w.qkv_weight, .overwrite = true});
     ops.run(NormBackward{.d_x = d_residual, .d_weight = d.norm1_weight, .d_out = d_norm, .x = pass.input,
@@ -192,6 +212,8 @@ class Llama final : public Family {
   // clang-format on
 
  private:
+  bool has_rope(i64 layer) const { return config_.has_rope.empty() || config_.has_rope[layer]; }
+
   const ModelConfig config_;
   AttentionShape shape_;
   Tensor positions_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "src/fsdp/quantized.h"
+
 // ---- Which modules have adapters ----
 
 namespace {
@@ -91,7 +93,12 @@ Layout make_layout(const TrainingConfig& config, i64 ranks) {
       std::ranges::copy(describe_adapter(parameter, config.lora), std::back_inserter(adapters.parameters));
   }
   units.push_back(std::move(adapters));
-  return {std::move(units), ranks};
+  Layout layout(std::move(units), ranks);
+  for (Unit& unit : layout.units) {
+    if (config.lora.quantize == Quantize::nf4 && !unit.resident)
+      make_quantized(unit, config.sharding.weight_type(), ranks);
+  }
+  return layout;
 }
 
 std::vector<std::vector<Adapter>> find_adapters(const Layout& layout, const LoraConfig& lora) {

@@ -7,6 +7,10 @@
 Activations::Activations(Arena& arena, const TrainingConfig& config)
     : family(make_family(config.model)), config_(config) {
   family->take_constants(arena, config.data.seq_len);
+  if (config.lora.quantize == Quantize::nf4) {
+    const i64 size = make_layout(config, 1).units[block_unit(0)].widened_size;
+    widened_block = arena.take(&Bytes::buffers, config.sharding.weight_type(), 1, size);
+  }
   start_ = arena;
   arena = arrange(config.data.micro_batch, config.longest_pass());
 }
@@ -62,7 +66,7 @@ Root Model::forward(const Tensor& tokens, const Tensor& positions) {
   // After the last block comes the head's unit, if it has one.
   for (i64 l = 0; l < L; ++l) {
     if (l + 1 < L || !config_.model.tied) fsdp_.prefetch(block_unit(l + 1));
-    const Tensor weights = fsdp_.acquire(block_unit(l));
+    const Tensor weights = acquire_block(l);
     x = family_.forward(adapters_.runner(l, weights), l, tensors_in(block_unit(l), weights), x, false);
     x.sum = a_.residual[l + 1];
     fsdp_.release(block_unit(l));
@@ -134,7 +138,7 @@ void Model::backward(const Root& root, const Root& d_root, const Batch& batch) {
   // The blocks, from the last to the first. The forward pass left the last two in the buffers. From then on, while one
   // block computes, the weights of the block below it arrive and the gradient of the block above it leaves.
   for (i64 l = L - 1; l >= 0; --l) {
-    const Tensor weights = fsdp_.acquire(block_unit(l));
+    const Tensor weights = acquire_block(l);
     const Runner runner = adapters_.runner(l, weights);
     // With activation checkpointing all blocks save into the same memory, where only the last block's activations are
     // left.

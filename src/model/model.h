@@ -4,7 +4,7 @@
 // hands each unit's gradient over as soon as that is complete. It never learns how many ranks there are.
 #pragma once
 
-#include "src/fsdp/fsdp.h"
+#include "src/fsdp/quantized.h"
 #include "src/model/batch.h"
 #include "src/model/lora.h"
 
@@ -18,12 +18,12 @@ class Activations {
   // Returns the arena as it stands after the last tensor.
   Arena arrange(i64 B, i64 T, const Tensor& positions = {});
 
-  std::unique_ptr<Family> family;  // It holds the activations inside the blocks.
-  std::vector<Tensor> residual;    // (M, C) each: the input of every block, and then that of the final norm.
-  Tensor normed, normed_stats;     // (M, C) and (M, 2): the final norm's output.
-  Tensor logits;                   // (some of the M rows, V)
-  Tensor d_residual, d_normed;     // (M, C)
-  Tensor adapter_scratch;
+  std::unique_ptr<Family> family;         // It holds the activations inside the blocks.
+  std::vector<Tensor> residual;           // (M, C) each: the input of every block, and then that of the final norm.
+  Tensor normed, normed_stats;            // (M, C) and (M, 2): the final norm's output.
+  Tensor logits;                          // (some of the M rows, V)
+  Tensor d_residual, d_normed;            // (M, C)
+  Tensor adapter_scratch, widened_block;  // Only LoRA has these.
 
  private:
   TrainingConfig config_;
@@ -60,6 +60,8 @@ class Model {
   TensorOf weights_of(i64 unit) { return tensors_in(unit, fsdp_.acquire(unit)); }
   TensorOf gradients_of(i64 unit) { return tensors_in(unit, fsdp_.acquire_gradient(unit)); }
   TensorOf tensors_in(i64 unit, const Tensor& flat) const;
+  // This is the engine's `acquire`, unless the block is held in 4 bits.
+  Tensor acquire_block(i64 layer) { return acquire_widened(fsdp_, block_unit(layer), a_.widened_block); }
 
   // Only an untied model has this unit. Its one parameter is the head's matrix.
   i64 head_unit() const { return block_unit(config_.model.layers); }

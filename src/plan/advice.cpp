@@ -1,6 +1,8 @@
 #include "src/plan/advice.h"
 
 #include "src/base/words.h"
+#include "src/fsdp/quantized.h"
+#include "src/model/family.h"
 
 namespace {
 
@@ -100,16 +102,31 @@ std::string describe(const Trial& given, const Trial& changed) {
   return text;
 }
 
-// LoRA trains something other than was asked for, so it is offered beside the other advice and never in its place.
-std::string offer_lora(const Trial& given) {
-  if (given.config.lora.is_on()) return "";
-  Trial trial = given;
-  trial.config.lora.rank = 16;
+// The cheapest form of a run that fits on the same ranks and in the same precision, if there is one.
+std::optional<Trial> on_same_ranks(Trial trial) {
   if (!trial.squeezed().fits()) trial.config.sharding.recompute = Recompute::block;
   trial = trial.squeezed();
-  if (!trial.fits()) return "";
-  return cat(" Or fine-tune with LoRA, which fits on the same ranks: --lora-rank 16",
-             flags_between(given.config, trial.config), ".");
+  return trial.fits() ? std::optional(trial) : std::nullopt;
+}
+
+// LoRA trains something other than was asked for, and a base in 4 bits is another model. So these are offered beside
+// the other advice, and never in its place.
+std::string offer_lora(const Trial& given) {
+  Trial trial = given;
+  const bool has_lora = given.config.lora.is_on();
+  if (!has_lora) trial.config.lora.rank = 16;
+  if (const auto fitting = on_same_ranks(trial); fitting && !has_lora) {
+    return cat(" Or fine-tune with LoRA, which fits on the same ranks: --lora-rank 16",
+               flags_between(given.config, fitting->config), ".");
+  }
+  if (!unquantizable_in(make_units(given.config.model)[block_unit(0)]).empty()) return "";
+  trial.config.lora.quantize = Quantize::nf4;
+  const auto fitting = on_same_ranks(trial);
+  if (!fitting || given.config.lora.quantize == Quantize::nf4) return "";
+  return cat(" Or ", has_lora ? "" : "fine-tune with LoRA, and ",
+             "round the frozen weights to 4 bits, which changes the ",
+             "result and fits on the same ranks:", has_lora ? "" : " --lora-rank 16", " --quantize nf4",
+             flags_between(given.config, fitting->config), ".");
 }
 
 std::string advise(const Trial& given) {

@@ -1,5 +1,6 @@
 #include "src/plan/fastest.h"
 
+#include "kernels/elementary.h"
 #include "src/plan/shard_ranks.h"
 
 namespace {
@@ -37,7 +38,7 @@ double handicap(const TrainingConfig& given, const TrainingConfig& other, i64 ra
   // Small micro-batches make slow matrix products, and a larger batch learns less from each token.
   const double smaller = std::max(1.0, static_cast<double>(given.data.micro_batch) / other.data.micro_batch);
   const double larger = static_cast<double>(other.data.batch_tokens) / given.data.batch_tokens;
-  return std::pow(smaller * larger, 0.1) * unless(to.replicas == from.replicas, 1.05) *
+  return portable::pow(smaller * larger, 0.1) * unless(to.replicas == from.replicas, 1.05) *
          unless(other.data.micro_batch == given.data.micro_batch, 1.05) *
          unless(to.shard_ranks == ranks_on_host || to.replicas == 1, 1.02) *
          unless(to.recompute == from.recompute, 1.01) * (1 + 0.005 * std::abs(to.stage - from.stage));

@@ -104,7 +104,8 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
   if (const LoraConfig& lora = settings.lora; lora.is_on()) {
     log.say(cat("LoRA      rank ", lora.rank, ", alpha ", lora.alpha, ", on ",
                 lora.modules.empty() ? "every matrix of the blocks" : lora.modules, ": ",
-                with_commas(plan.trained_parameters), " parameters are trained"));
+                with_commas(plan.trained_parameters), " parameters are trained",
+                lora.quantize == Quantize::nf4 ? ", over frozen blocks in 4 bits" : ""));
   }
   log.say(cat("memory    ", in_bytes(plan.bytes.total()), " a rank, of which state ", in_bytes(plan.bytes.state()),
               " (unsharded: ", in_bytes(baseline.total()), " and ", in_bytes(baseline.state()), ")"));

@@ -12,8 +12,8 @@ std::vector<Flag> flags_of(Settings& s) {
 
   // clang-format off
   add("Model", {
-    {"model", "e", training, text(s.model_name, "NAME|FOLDER"),
-     "tiny (default), d6 ... d84, gpt3:cN, llama:tiny ... llama:70b; a Hugging Face folder; or a checkpoint's weights"},
+    {"model", "e", training, text(s.model_name, "NAME|PATH"),
+     "tiny (default), d6 ... d84, gpt3:cN, llama:tiny ... llama:70b; a Hugging Face folder; a checkpoint's weights; or a config.json, for random ones"},
     {"layers", "", shape, whole(s.model.layers, 1, largest_model.layers), "Overrides the named size's"},
     {"heads", "", shape, whole(s.model.heads, 1, largest_model.heads), "Overrides the named size's"},
     {"kv-heads", "", shape, whole(s.model.kv_heads, 1, largest_model.kv_heads), "For a Llama size: key and value heads"},
@@ -27,6 +27,7 @@ std::vector<Flag> flags_of(Settings& s) {
     {"lora-rank", "", shape, whole(s.lora.rank, 0, most_lora_rank), "Freeze the model, and train adapters of this rank (0: no LoRA)"},
     {"lora-alpha", "", shape, real(s.lora.alpha, alpha), "The adapters' product is scaled by this over the rank (32)"},
     {"lora-modules", "", shape, text(s.lora.modules, "LIST"), "PEFT's names, such as q_proj,v_proj (every matrix of every block)"},
+    {"quantize", "", training, choice(s.lora.quantize, {"none", "nf4"}), "nf4 keeps the frozen blocks' matrices in 4 bits, as QLoRA does (none)"},
     {"adapter", "", training, text(s.adapter, "FOLDER"), "Start from this PEFT adapter of --model"},
     {"base", "", launch, text(s.moved_base, "FOLDER"), "Where a LoRA checkpoint's frozen model is, if that has moved"},
     {"base-name", "", output, text(s.base_name, "NAME"), "What an exported adapter calls its base, such as a name on the hub (its folder)"},

@@ -1,5 +1,6 @@
 #include "src/setup/lora_flags.h"
 
+#include "src/fsdp/quantized.h"
 #include "src/hf/peft.h"
 #include "src/model/lora.h"
 
@@ -35,9 +36,17 @@ void check_lora_flags(const Settings& settings, const Weights& model, const Past
   };
   needs_lora(settings.lora.alpha != LoraConfig{}.alpha, "--lora-alpha");
   needs_lora(!settings.lora.modules.empty(), "--lora-modules");
+  needs_lora(settings.lora.quantize == Quantize::nf4, "--quantize");
   needs_lora(!settings.output.export_adapter_to.empty(), "--export-adapter");
 
   const bool starts_afresh = settings.resume && !past.resumed;  // The same command serves once there is a checkpoint.
   if (!settings.moved_base.empty() && model.found.base.folder.empty() && !starts_afresh)
     throw Error("--base names the frozen model of a LoRA checkpoint, once that has moved. Here, use --model.");
+}
+
+void check_quantize(const Settings& settings) {
+  if (settings.lora.quantize == Quantize::none) return;
+  const std::string obstacle = unquantizable_in(make_units(settings.model)[block_unit(0)]);
+  if (!obstacle.empty())
+    throw Error("--quantize nf4 needs rows that are multiples of 64, but ", obstacle, ". Leave it out.");
 }

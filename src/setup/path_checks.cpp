@@ -14,7 +14,8 @@ std::vector<fs::path> inputs_of(const Run& run) {
   for (const std::string& perhaps_a_mixture : {run.settings.data.train, run.settings.data.val}) {
     if (!perhaps_a_mixture.empty()) inputs.emplace_back(perhaps_a_mixture);
   }
-  if (const fs::path model = run.settings.model_name; model.is_absolute()) inputs.push_back(model / "config.json");
+  if (const fs::path model = run.settings.model_name; model.is_absolute())
+    inputs.push_back(is_there(model / ".") ? model / "config.json" : model);
   return inputs;
 }
 

@@ -28,12 +28,12 @@ Settings merge_settings(const Past& past, const Weights& model, const Weights& a
 
   Settings settings = with_arguments(recorded, past.asked);
   if (past.resumed) settings.model_name = recorded.model_name;
-  if (!past.resumed && model.is_folder()) settings.model_name = fs::canonical(settings.model_name);
+  if (!past.resumed && !model.is_size()) settings.model_name = fs::canonical(settings.model_name);
   settings.adapter = past.resumed ? recorded.adapter : adapter.name;
   settings.lora = normalized_lora(settings);
 
   // A size can be overridden, and a model without adapters can be given any. Everything else about a shape is fixed.
-  if (!model.is_folder()) recorded.model = settings.model;
+  if (model.is_size()) recorded.model = settings.model;
   if (!past.resumed && !recorded.lora.is_on()) recorded.lora = settings.lora;
   if (past.resumed) check_model_flag_on_resume(model, past.asked, messages);
   check_lora_flags(settings, model, past);
@@ -148,6 +148,7 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     if (settings.model.vocab == unset) settings.model.vocab = vocab_of(data.train, found.tokenizer);
     if (settings.sampling.generate == unset) settings.sampling.generate = found.tokenizer.empty() ? 0 : 64;
     check_model(settings.model, "");
+    check_quantize(settings);
 
     settings.data = data_config_for(data, settings.data);
     if (!data.is_open) settings.data.val = run.model.settings.data.val;

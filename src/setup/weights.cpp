@@ -26,8 +26,8 @@ void refuse_if_ambiguous(const fs::path& folder) {
   if (is_there(name + "/.")) throw Error(given, " has neither a config.json nor a checkpoint in it.");
   if (how.flag != "--model") throw Error(given, " is missing.");
   if (is_there(name)) {
-    throw Error(given, " is a file. Name the folder of a Hugging Face model or a checkpoint. For an llm.c model file, ",
-                "first ", convert);
+    throw Error(given, " is a file. Name the folder of a Hugging Face model or a checkpoint, or a config.json. ",
+                "For an llm.c model file, first ", convert);
   }
   throw Error(given, " is neither a folder nor a size (tiny, d6, d12, d24 ... d84, gpt3:c384 ... gpt3:c12288, ",
               "llama:tiny, llama:135m, llama:1b, llama:8b, llama:13b, llama:70b). To fetch a model of that name, ",
@@ -35,8 +35,9 @@ void refuse_if_ambiguous(const fs::path& folder) {
 }
 
 // An adapter counts as a model here, so that Pretrained can say why it is not enough.
-std::string kind_of(const fs::path& path, bool only_checkpoints) {
-  if (!only_checkpoints && (is_there(path / "config.json") || is_there(path / adapter_config_name))) return "model";
+std::string kind_of(const fs::path& path, const OpenOptions& how) {
+  if (how.flag == "--model" && path.extension() == ".json" && is_there(path) && !is_there(path / ".")) return "config";
+  if (!how.only_checkpoints && (is_there(path / "config.json") || is_there(path / adapter_config_name))) return "model";
   if (is_there(path / "manifest.json") || is_there(path / "rank_00000.safetensors")) return "checkpoint";
   return is_there(checkpoints_of(path)) ? "run" : "";
 }
@@ -63,6 +64,16 @@ Weights open_model_folder(const fs::path& folder, bool config_is_enough) {
   return weights;
 }
 
+// A config without weights is like a named size, whose values the seed draws.
+Weights open_config(const fs::path& file) {
+  Weights weights;
+  use_json(file, read_file(file, most_json_bytes),
+           [&](const Json& json) { weights.settings.model = read_config(file, json); });
+  weights.name = file.filename();
+  weights.files = {file};
+  return weights;
+}
+
 Weights open_adapter(const fs::path& folder, const ModelConfig& adapted) {
   const auto adapter = std::make_shared<PeftAdapter>(folder, adapted);
   Weights weights;
@@ -86,9 +97,15 @@ Weights open_weights(Group& world, const std::string& name, const OpenOptions& h
     return weights;
   }
 
-  const std::string kind =
-      how.adapted ? "adapter" : world.ask_leader([&] { return kind_of(name, how.only_checkpoints); });
+  const std::string kind = how.adapted ? "adapter" : world.ask_leader([&] { return kind_of(name, how); });
   if (kind == "checkpoint") return weights_of(world, open_checkpoint(world, name));
+  if (kind == "config") {
+    world.agree([&] { weights = open_config(name); });
+    require_same_files(world, name, weights.files);
+    messages.push_back(
+        cat("The weights are random: ", name, " gives only the architecture. For a model's own, name its folder."));
+    return weights;
+  }
   if (kind != "model" && kind != "adapter") {
     std::vector<fs::path> damaged;
     if (const auto newest = kind == "run" ? find_checkpoint(world, name, damaged, messages) : std::nullopt)
@@ -133,9 +150,11 @@ std::string fingerprint_of(Group& world, const Weights& weights) {
   u64 mine = 0;
   world.agree([&] {
     for (const Piece& piece : layout.pieces(world.rank())) {
-      std::vector<float> values(piece.count);
-      weights.read(piece, values);
-      mine += hash_piece(piece, State::master, values);
+      for (const Piece& part : piece.in_parts()) {
+        std::vector<float> values(part.count);
+        weights.read(part, values);
+        mine += hash_piece(part, State::master, values);
+      }
     }
   });
   return hex(world.sum(mine));

@@ -1,4 +1,5 @@
-// The one way to open weights, whether they are a size, a Hugging Face folder, a PEFT adapter or a checkpoint.
+// The one way to open weights, whether they are a size, a config, a Hugging Face folder, a PEFT adapter or a
+// checkpoint.
 #pragma once
 
 #include "src/checkpoint/checkpoint.h"
@@ -7,14 +8,15 @@
 // The description is what the weights say about themselves. A checkpoint has all of its run's. A folder has the model
 // and the tokenizer, an adapter has LoRA's settings, and a size has only the model.
 struct Weights : Description {
-  std::string name;  // The size, or the folder as an absolute path.
+  std::string name;  // The size, the config's file name, or the folder as an absolute path.
   Status status;
-  Source read;                  // It is empty for a size, whose values the seed draws, and in a plan.
+  Source read;                  // It is empty for a size or a config, whose values the seed draws, and in a plan.
   std::vector<fs::path> files;  // Those that are read. The last is the config or the manifest.
   bool is_ours = false;         // A run of train_gpt wrote them here, and may replace or remove them.
   std::shared_ptr<const Checkpoint> checkpoint;
 
   bool is_folder() const { return fs::path(name).is_absolute(); }
+  bool is_size() const { return !is_folder() && files.empty(); }
 };
 
 // All of these are collective, and change nothing on the disk.

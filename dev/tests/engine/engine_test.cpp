@@ -106,6 +106,27 @@ TEST_F(Engine, LoraHasTheBaselinesBits) {
   });
 }
 
+// On most numbers of ranks, slices end within blocks of 64 weights.
+TEST_F(Engine, ABaseInFourBitsHasTheBaselinesBits) {
+  Settings s = with_lora(as_llama(settings));
+  s.model.width = s.model.mlp_width = 64;
+  s.model.head_size = 32;
+  s.lora.quantize = Quantize::nf4;
+  Backend larger = open_backend(world(), s);
+  for (const Precision precision : {Precision::fp32, Precision::bf16}) {
+    s.sharding.precision = precision;
+    const History baseline = train_alone(larger.device(), s, 1);
+    for (const i64 stage : {2, 3}) {
+      s.sharding.stage = stage;
+      s.sharding.recompute = stage == 3 ? Recompute::block : Recompute::none;
+      HostileCommunicator comm(larger, stage);
+      Trial trial(larger.device(), comm, s);
+      EXPECT_EQ(trial.train(1), baseline) << label(s, world());
+      EXPECT_EQ(trial.trainer.step(2, trial.data).wire_bytes, make_plan(s, world().size()).wire_bytes());
+    }
+  }
+}
+
 TEST_F(Engine, LoraFollowsTheBaselineWithNativeReduction) {
   Settings s = with_lora(settings);
   Backend larger = open_backend(world(), s);

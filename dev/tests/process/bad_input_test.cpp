@@ -46,6 +46,8 @@ TEST_F(BadInput, FlagsAndFiles) {
       {"-j wide.bin", "of one kind"},
       {"-i text.txt --vocab 100", "vocabulary has only 100"},
       {"-i wide.bin --vocab 60001 --prompt hello", "--prompt needs a byte-level model"},
+      {"--quantize nf4", "--quantize is for a run with LoRA"},
+      {"--quantize nf4 --lora-rank 2 --width 96", "c_attn.weight has rows of 96"},
       {"--kv-heads 2", "for the Llama family"},
       {"-e llama:tiny --kv-heads 3", "Use --kv-heads 1"},
       {"-e llama:tiny --width 132", "even number"},

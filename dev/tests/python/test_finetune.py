@@ -10,7 +10,7 @@ from prepared import json_lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 FINETUNE = "scripts/finetune.sh"
-ON_CPU = ("--device", "cpu", "--threads", 1)
+ON_CPU = ("--device", "cpu", "--threads", 1, "--precision", "fp32")
 
 
 @pytest.fixture

@@ -37,6 +37,9 @@ LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
 # A head of 10 has wavelengths of 6, 15, 34, 80 and 188: the first is kept, two are blended, and two are stretched.
 LLAMA3 = DEFAULT | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 37}
+YARN = DEFAULT | {"rope_type": "yarn", "factor": 43 / 17, "original_max_position_embeddings": 17}
+YARN_BY_HAND = YARN | {"beta_fast": 1.1, "beta_slow": 0.3, "attention_factor": 1.3}
+NO_SPECIAL_TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,10 @@ MODELS = {
     "qwen2-tied": Model("qwen2", {"sliding_window": 4, "use_sliding_window": False}, tied=True, dtype=F16, version=4),
     "qwen3": Model("qwen3", {"head_dim": 14}, tied=True, dtype=BF16, ranks=3),
     "qwen3-biases": Model("qwen3", {"head_dim": 6, "attention_bias": True}, LINEAR, split=True, version=4),
+    "qwen2-yarn": Model("qwen2", rope=YARN, version=4),
+    "qwen3-yarn": Model("qwen3", {"head_dim": 14}, YARN_BY_HAND, ranks=2),
+    "phi3": Model("phi3", NO_SPECIAL_TOKENS | {"resid_pdrop": 0.1}, dtype=BF16, split=True, version=4, ranks=3),
+    "smollm3": Model("smollm3", NO_SPECIAL_TOKENS | BIASES | {"no_rope_layers": [1, 0, 1]}, tied=True, ranks=2),
 }
 
 
@@ -226,14 +233,49 @@ def test_the_bits_do_not_depend_on_ranks_stage_or_recomputation(commands, tmp_pa
     assert sharded["end"][0]["state_hash"] == alone["end"][0]["state_hash"]
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 11}
+def test_what_smollm3s_config_leaves_out_has_the_defaults_of_transformers(commands, tmp_path):
+    folder = write_model(tmp_path / "model", MODELS["smollm3"])
+    left_out = ("no_rope_layers", "layer_types", "rope_parameters", "tie_word_embeddings")
+    edit_config(folder, {"no_rope_layer_interval": 3}, without=left_out)
+    assert_trains_alike(commands, folder, write_tokens(tmp_path)[:2], ranks=1)
+
+
+@pytest.mark.parametrize("name", ["qwen3-yarn", "phi3", "smollm3", "llama-biases"])
+def test_a_config_alone_pretrains_its_architecture(commands, tmp_path, name):
+    config = (write_model(tmp_path / "model", MODELS[name]) / "config.json").rename(tmp_path / "mine.json")
+    batches = write_tokens(tmp_path)[:3]
+    commands.train("-e", config, *TRAIN, "-x", 0, "--export", "start")
+    start = open_without_warning(tmp_path / "start")
+    assert start.config.model_type == MODELS[name].type
+
+    flags = (*TRAIN, "-x", 3, "--out", "run", "--resume")
+    commands.output("train_gpt", "-e", config, *flags, "--stop-after", 1, ranks=2)
+    config.unlink()  # The checkpoint has all that the run needs.
+    commands.output("train_gpt", *flags)
+    assert_steps_alike(commands.events("run"), *train(start, batches))
+
+
+def test_a_folder_without_weights_names_its_config(commands, tmp_path):
+    (write_model(tmp_path / "model", MODELS["llama"]) / "model.safetensors").unlink()
+    assert "--model model/config.json" in commands.refusal("train_gpt", "-e", "model")
+    assert "--layers 3" in commands.refusal("train_gpt", "-e", "model/config.json", "--layers", 4)
+
+
 SLIDING = {"use_sliding_window": True, "sliding_window": T - 1}
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "key"),
     [
-        ("llama", {"rope_parameters": DEFAULT | YARN}, "rope_(type|parameters).*yarn"),
+        ("llama", {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}}, "mscale"),
+        ("llama", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
+        ("phi3", {"rope_scaling": YARN}, "rope_scaling.*yarn"),
+        ("phi3", {"rope_scaling": {"type": "longrope"}}, "rope_scaling.*longrope"),
+        ("phi3", {"partial_rotary_factor": 0.75}, "partial_rotary_factor"),
+        ("phi3", {"sliding_window": T - 1}, "sliding_window"),
+        ("smollm3", SLIDING | {"layer_types": None}, "sliding_window"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("llama", {"model_type": "gemma3"}, "model_type"),
         ("llama-ungrouped", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "(type|rope_scaling).*dynamic"),
         ("mistral", {"sliding_window": T - 1}, "sliding_window"),
         ("qwen2-tied", SLIDING | {"max_window_layers": 2}, "sliding_window"),

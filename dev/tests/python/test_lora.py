@@ -34,6 +34,9 @@ CASES = {
     "qwen3-odd-rank": ("qwen3-biases", ALL | {"r": 3, "lora_alpha": 4.5, "lora_dropout": 0.1}, 3),
     "mistral-regex": ("mistral", {"r": 1, "lora_alpha": 2, "target_modules": r".*\.(0.*k|1.*up|2.*down)_proj"}, 1),
     "qwen3-one-layer": ("qwen3", {"target_modules": ["o_proj", "gate_proj"], "layers_to_transform": [1]}, 1),
+    "phi3": ("phi3", ALL | {"r": 5, "lora_alpha": 7}, 2),
+    "smollm3": ("smollm3", ALL | {"r": 3, "lora_alpha": 4}, 1),
+    "qwen2-yarn": ("qwen2-yarn", {}, 1),
     "gpt2": ("gpt2", ALL | {"r": 7, "lora_alpha": 5}, 2),
     "gpt2-both-c-proj": ("gpt2", {"target_modules": ["c_proj"], "layers_to_transform": [0, 2]}, 1),
 }

@@ -28,6 +28,14 @@ def run(commands, tmp_path, sample_file):
     return tmp_path / "my run"
 
 
+def test_one_rank_replays_a_run_with_replicas(commands, tmp_path, sample_file):
+    shutil.copy(sample_file, tmp_path / "text.txt")
+    flags = ("-o", "run", "-x", 4, "-n", 2, "--pause-to-save", "--replicas", 2, "--shard-ranks", 2)
+    commands.output("train_gpt", *SMALL, *flags, ranks=4)
+    commands.environment["RANKS"] = "1"
+    assert "The bits agree" in verdict(commands, tmp_path / "run", 0)
+
+
 def checkpoint(run, step):
     return run / "checkpoints" / f"step_{step:08}"
 

@@ -176,6 +176,17 @@ TEST(Plan, LoraFitsSmallCards) {
   EXPECT_TRUE(fits_cards(adapted("llama:8b"), 1, 24'000'000'000));
   EXPECT_TRUE(fits_cards(adapted("llama:70b"), 8, 40'000'000'000));
 
+  const auto in_four_bits = [&](const char* name, i64 ranks) {
+    Settings settings = adapted(name);
+    settings.lora.quantize = Quantize::nf4;
+    return make_plan(settings, ranks).bytes.total();
+  };
+  EXPECT_LE(in_four_bits("llama:8b", 1), 9.7e9);
+  EXPECT_LE(in_four_bits("llama:70b", 1), 56e9);
+  EXPECT_LE(in_four_bits("llama:70b", 2), 38e9);
+  EXPECT_TRUE(has(diagnose(adapted("llama:8b"), 1, {10'000'000'000, "here"}), "same ranks: --quantize nf4."));
+  EXPECT_FALSE(has(diagnose(sized(named_model("llama:8b").value(), 1), 1, {22'000'000'000, "here"}), "--quantize"));
+
   // The count is PEFT's. A frozen weight takes 2 bytes and nothing else.
   const Plan plan = make_plan(adapted("llama:8b"), 1);
   EXPECT_EQ(plan.trained_parameters, 41'943'040);
@@ -210,11 +221,12 @@ TEST(Plan, EachPieceOfAdviceFits) {
     ASSERT_EQ(advice.empty(), fits_cards(given, given_ranks, card));
     if (advice.empty()) continue;
 
-    if (const size_t offer = advice.find("Or fine-tune with LoRA"); offer != advice.npos) {
+    if (const size_t offer = advice.find("Or "); offer != advice.npos) {
       Settings settings = given;
       i64 ranks = given_ranks;
       follow(advice.substr(offer), settings, ranks);
-      EXPECT_TRUE(!given.lora.is_on() && fits_cards(settings, given_ranks, card));
+      EXPECT_TRUE(fits_cards(settings, given_ranks, card));
+      EXPECT_TRUE(!given.lora.is_on() || settings.lora.quantize == Quantize::nf4);
       advice.resize(offer);
       ++kinds["LoRA"];
     }

@@ -89,7 +89,7 @@ class Vocabulary:
     def context(self) -> int | None:
         """The longest sequence that the model can be trained on, if its config says."""
         keys = ["max_position_embeddings", "n_positions"]
-        if self.config.get("model_type") == "mistral" or self.config.get("use_sliding_window"):
+        if self.config.get("model_type") in ("mistral", "phi3") or self.config.get("use_sliding_window"):
             keys.append("sliding_window")
         return min((size for key in keys if isinstance(size := self.config.get(key), int) and size > 0), default=None)
 

@@ -108,11 +108,16 @@ def open_adapter(adapter: str, base: str | None) -> Named:
     return named
 
 
+def original_of(quantised: str) -> str:
+    """The name of the model that a quantised one was made from, where its own name shows that."""
+    original = re.sub(r"(-unsloth)?-bnb-[48]bit$", "", quantised)
+    return original if original != quantised else "ORIGINAL"
+
+
 def refuse_quantised_base(named: Named, command_with: Callable[[str], str]) -> None:
     """An adapter that was trained over a 4-bit base fits the original too. `command_with` words the way to use that."""
     if named.adapter and hub.settings_in(named.folder, "config.json").get("quantization_config"):
-        original = re.sub(r"(-unsloth)?-bnb-[48]bit$", "", named.base)
         raise BadInput(
             f"the adapter's base, {named.base}, is quantised. Name the model that it was made from: "
-            + command_with(original if original != named.base else "ORIGINAL")
+            + command_with(original_of(named.base))
         )

@@ -1,6 +1,7 @@
 """Fetches or converts a model to the folder that train_gpt and transformers read, or to llm.c's model file.
 
-The model is a GPT-2, or of the type llama, mistral, qwen2 or qwen3. Only a GPT-2 can become an llm.c model file.
+The model is a GPT-2, or of the type llama, mistral, qwen2, qwen3, phi3 or smollm3. Only a GPT-2 can become an llm.c
+model file.
 
 examples:
   %(prog)s openai-community/gpt2 runs/gpt2        fetch a model by name

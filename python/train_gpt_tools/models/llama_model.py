@@ -8,7 +8,7 @@ from typing import Any
 from train_gpt_tools.command import BadInput
 from train_gpt_tools.models.weight_files import TYPES, Stored, bare_name, open_weights, write_weights
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3")
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,7 @@ def announce(run: NewRun) -> str:
     if chats := run.data.conversations:
         step = "about " + counted(round(run.batch.rows * chats.count / chats.rows), "conversation")
     how = f" with LoRA of rank {run.plan['settings']['lora_rank']}" if is_lora(run.plan["settings"]) else ""
+    how += " over a base in 4 bits" if run.plan["settings"]["quantize"] == "nf4" else ""
     sentence = f"Fine-tuning{how} for {length}: {counted(steps, 'step')} of {step}, at a rate of {rate:g}."
     return f"{run.data.report}\n\n{sentence}".lstrip()
 
@@ -125,9 +126,9 @@ def advice_on_longest(run: NewRun, ranks: int) -> str | None:
     longest = run.batch.seq_len
     without_data = run.flags[len(run.data.flags) :]  # The files would insist on their own length of a row.
 
-    def fits(seq_len: int, *more: object) -> bool:
+    def fits(seq_len: int) -> bool:
         batch = batches.Batch(seq_len, run.batch.micro_batch, run.batch.rows)
-        flags = [*run.model.flags(), *without_data, *batch.flags(), *more]
+        flags = [*run.model.flags(), *without_data, *batch.flags()]
         return bool(launch.plan(flags, ranks)["fits"])
 
     typical = run.data.conversations.tokens // run.data.conversations.count
@@ -135,10 +136,9 @@ def advice_on_longest(run: NewRun, ranks: int) -> str | None:
     seq_len = next(filter(fits, shorter), None)
     if seq_len is None:
         return None
-    whole = "Add --recompute block, which keeps it whole, or" if fits(longest, "--recompute", "block") else "Add"
     return (
         f"rows of {longest:,} tokens do not fit in memory. The longest conversation is {run.data.longest_record}. "
-        f"{whole} --seq-len {seq_len}, which cuts longer ones at a whole turn or drops them."
+        f"Add --seq-len {seq_len}, which cuts longer ones at a whole turn or drops them."
     )
 
 

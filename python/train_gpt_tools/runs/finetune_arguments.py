@@ -28,6 +28,7 @@ Fine-tunes a pretrained model on text or on conversations, and writes its best e
   DATA             a file, a folder or a quoted glob, in any form that prepare reads; of several, each validates
   --epochs N       the passes over the data (3)
   --lora-rank R    freeze the model and train adapters, such as of rank 16; leaves `adapter` beside `model`
+  --quantize nf4   with LoRA, keep the frozen model in 4 bits, as QLoRA does
   --adapter NAME   go on training this PEFT adapter of MODEL
   --replay N       add N general conversations, answered by MODEL, so that it forgets less; needs PyTorch
   --val-data FILE  validate on this, which is prepared like DATA, and hold nothing out

@@ -63,6 +63,13 @@ def open_model(arguments: Arguments, out: Path) -> Model:
         return f"{spelled('finetune')} {shell_words(base, *sys.argv[2:], *adapter)}"
 
     adapters.refuse_quantised_base(named, command_with)
+    if hub.settings_in(named.folder, "config.json").get("quantization_config"):
+        lora = [] if arguments.given.lora_rank else ["--lora-rank", 16]
+        words = shell_words(adapters.original_of(named.base), *sys.argv[2:], *lora, "--quantize", "nf4")
+        raise BadInput(
+            f"{named.base} is quantised already. Name the model that it was made from, which is then quantised as it "
+            f"is loaded: {spelled('finetune')} {words}"
+        )
     config = hugging_face_model.read_config(named.base)
     adapter = start_weights.readable_adapter(named, lambda: own_folder(out, "first_adapter"), not arguments.plan)
     return Model(named.base, hub.folder_with(named.base, adapters.SETTINGS_FILES), config, adapter)
