@@ -63,6 +63,7 @@ mutate $calls 's/float one = 1;/float one = 0;/' "" "delta's factor is 0"
 mutate $calls 's|head / \(shape\.H / shape\.K\)|head % shape.K|' "" "a query head reads the wrong key head"
 mutate $calls 's/\(sequence \* shape\.H \+ head\)/(sequence * shape.H)/' "" "every part reads the first head's logsumexp"
 mutate $calls 's/scratch\.library\.data/context.workspace.data/' "" "cuDNN's scratch lies on delta"
+mutate $calls 's/start\.head \+= form\.calls_per_group\(\)/start.head += 1/' "" "a part's logsumexp are its neighbours'"
 mutate $graphs 's/\{row, col\}/{col, row}/' "" "the mask hides the past"
 mutate $sums 's/place_in_group > 0/op.head > 0/' "" "a group's sum starts from the last group's"
 

@@ -38,12 +38,13 @@ Plan make_plan(const EngineChoice& choice) {
   require_fusable(graph);
   int products = 0;
   int64_t scores = 0, ungrouped = 0;
-  bool sums_in_memory = false;
+  bool sums_in_memory = false, adds_mask = false;
   for (const Operation& op : graph.operations) {
     const Dims& dims = op.output.dims;
     if (op.kind == Operation::matmul) ++products;
     if (op.kind == Operation::pointwise && op.mode == CUDNN_POINTWISE_EXP)
       scores = dims[0] * dims[1] * round_up(dims[2], 64) * round_up(dims[3], 128);
+    if (op.kind == Operation::pointwise && op.mode == CUDNN_POINTWISE_ADD && !op.inputs[1].is_virtual) adds_mask = true;
     if (op.kind == Operation::reduction && op.inputs[0].dims[1] != dims[1]) ungrouped += op.inputs[0].size();
     if (op.kind == Operation::matmul && op.output.type == CUDNN_DATA_FLOAT && !op.output.is_virtual)
       sums_in_memory = true;
@@ -62,6 +63,7 @@ Plan make_plan(const EngineChoice& choice) {
   }
   require(major == 10 && choice.index == (machine().capability > 103 ? 17 : 5) && is_backward && !sums_in_memory,
           not_supported, "engine ", choice.index, " cannot run this graph on this GPU");
+  require(!adds_mask || machine().cudnn_version >= 92801, not_supported, "this engine takes no mask yet");
   return {graph, 4 * ungrouped, has_fault};
 }
 

@@ -102,7 +102,7 @@ emulated() {
   done
   check "the CPU's operations under UBSan" "$emulated/ops_test" --gtest_filter='cpu/*'
   EMULATOR_SEED=2 check "emulated: packed conversations" on 2 "$emulated/engine_test" --gtest_filter='*/Packing.*'
-  for machine in "90 92900" "100 91900"; do
+  for machine in "90 92900" "100 91900" "100 92900"; do
     EMULATOR_CAPABILITY=${machine% *} EMULATOR_CUDNN=${machine#* } check "emulated: attention, capability and cuDNN $machine" \
       "$emulated/ops_test" --gtest_filter='cuda/*Attention*'
   done

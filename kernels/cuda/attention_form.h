@@ -3,8 +3,8 @@
 //
 // Each tile of keys adds a term to dQ, and cuDNN's usual engine adds those with atomics, in any order. The engine that
 // gives equal bits on every card stores dS instead, a (T, T) matrix for each head, and takes dQ = dS K afterwards.
-// For Llama 8B at 65,536 tokens that would be 275 GB. So a shape that is too large for one such call gets an engine
-// that stores no dS, if the card has one. If not, it is cut into parts, which use the same scratch one after another.
+// For Llama 8B at 65,536 tokens that would be 275 GB. So a shape that is too large for one such call is cut into parts,
+// which use the same scratch one after another. Some cards also have an engine that stores no dS.
 #pragma once
 
 #include <algorithm>
@@ -39,7 +39,7 @@ inline std::string known_problem(const AttentionShape& shape, const CardKind& ca
 enum class BackwardEngine {
   storing,    // It stores dS. Every card has it.
   ordered,    // On Hopper, from cuDNN 9.25 on. The tiles take turns to add to dQ, which NVIDIA says is slower.
-  blackwell,  // On compute capability 10. It stores no dS either, and serves all shapes there.
+  blackwell,  // On compute capability 10. It stores no dS either, and is the fastest there.
 };
 
 struct BackwardForm {
@@ -48,31 +48,38 @@ struct BackwardForm {
   AttentionShape part;  // What one call covers. Its sequences and heads divide the whole's.
 
   constexpr bool is_split() const { return part.B < whole.B || part.H < whole.H; }
-  // If the query heads that share a key head fall into different calls, cuDNN cannot sum their dK and dV.
-  constexpr bool we_sum_keys() const { return part.H < whole.H / whole.K; }
+  // The query heads that share a key head are its group. They are either all in one call, or each in a different one.
+  // In the second case, a part's query heads lie a whole group apart, and cuDNN cannot sum the group's dK and dV.
+  constexpr i64 calls_per_group() const { return (whole.H / whole.K) / (part.H / part.K); }
+  constexpr bool we_sum_keys() const { return calls_per_group() > 1; }
 };
 
 // The size of dS, in bf16 and in whole tiles.
 constexpr i64 stored_bytes(const AttentionShape& s) { return 2 * s.B * s.H * round_up(s.T, 128) * round_up(s.T, 128); }
 
 // Larger parts fill the GPU better. So a part is as many whole sequences as fit, or else as many key heads of one
-// sequence, each with its query heads, or else a single query head.
+// sequence, each with all of its query heads, or else as many key heads, each with just one of them.
 constexpr AttentionShape largest_part(const AttentionShape& s, i64 most_bytes) {
   const i64 heads_that_fit = most_bytes / stored_bytes({1, s.T, 1, s.D}), group = s.H / s.K;
   if (heads_that_fit >= s.H) return {largest_divisor(s.B, heads_that_fit / s.H), s.T, s.H, s.D, s.K, s.packed};
-  if (heads_that_fit < group) return {1, s.T, 1, s.D, 1, s.packed};
-  const i64 key_heads = largest_divisor(s.K, heads_that_fit / group);
-  return {1, s.T, key_heads * group, s.D, key_heads, s.packed};
+  const i64 queries_per_key = heads_that_fit >= group ? group : 1;
+  const i64 key_heads = largest_divisor(s.K, heads_that_fit / queries_per_key);
+  return {1, s.T, key_heads * queries_per_key, s.D, key_heads, s.packed};
 }
 
 // The form decides the last bits, so it must not depend on the memory that happens to be free.
 constexpr BackwardForm backward_form(const AttentionShape& shape, const CardKind& card) {
-  // The mask between packed conversations is quadratic itself, and the one engine takes it on every card.
-  if (shape.packed) return {BackwardEngine::storing, shape, largest_part(shape, card.most_stored_bytes)};
-  if (card.capability / 10 == 10) return {BackwardEngine::blackwell, shape, shape};
-  const bool has_ordered = card.capability / 10 == 9 && card.cudnn_version >= 92500;
-  if (has_ordered && stored_bytes(shape) > card.most_stored_bytes) return {BackwardEngine::ordered, shape, shape};
-  return {BackwardEngine::storing, shape, largest_part(shape, card.most_stored_bytes)};
+  const i64 major = card.capability / 10;
+  // In older versions, Blackwell's engine takes no mask between packed conversations.
+  const bool has_blackwell = major == 10 && (!shape.packed || card.cudnn_version >= 92801);
+  if (has_blackwell) return {BackwardEngine::blackwell, shape, shape};
+
+  // The ordered engine is the slower one, so it only replaces parts that have shrunk to a single head.
+  const AttentionShape part = largest_part(shape, card.most_stored_bytes);
+  const bool has_ordered = major == 9 && card.cudnn_version >= 92500 && !shape.packed;
+  const bool is_down_to_one_head = stored_bytes(shape) > card.most_stored_bytes && part.B * part.H == 1;
+  if (has_ordered && is_down_to_one_head) return {BackwardEngine::ordered, shape, shape};
+  return {BackwardEngine::storing, shape, part};
 }
 
 // What cuDNN itself asks for, at the most. A test holds this against the real library.
@@ -102,8 +109,8 @@ struct AttentionScratch {
     delta = take(true, Type::f32, s.B * s.H, s.T);
     logsumexp = take(form.is_split(), Type::f32, s.B * s.H, s.T);
     d_q_sums = take(form.engine == BackwardEngine::ordered, Type::f32, s.B * s.H * s.T, s.D);
-    d_kv = take(form.we_sum_keys(), Type::bf16, s.T, 2 * s.D);
-    d_kv_sums = take(form.we_sum_keys(), Type::f32, s.T, 2 * s.D);
+    d_kv = take(form.we_sum_keys(), Type::bf16, s.T, 2 * s.K * s.D);
+    d_kv_sums = take(form.we_sum_keys(), Type::f32, s.T, 2 * s.K * s.D);
     library = take(true, Type::byte, 1, library_bytes(form));
   }
 
@@ -111,8 +118,8 @@ struct AttentionScratch {
   Tensor delta;      // rowsum(dO O)
   Tensor logsumexp;  // A copy of the part's own.
   Tensor d_q_sums;   // Where the ordered engine adds up dQ.
-  Tensor d_kv;       // One query head's dK and dV, side by side.
-  Tensor d_kv_sums;  // Their sums over the group's heads so far.
+  Tensor d_kv;       // The part's dK and dV, side by side.
+  Tensor d_kv_sums;  // Their sums over each group's heads so far.
   Tensor library;
   i64 bytes = 0;
 };

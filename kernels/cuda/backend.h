@@ -70,13 +70,14 @@ void run(const Context& context, const ClipScale& op);
 void run(const Context& context, const AdamW& op);
 void run(const Context& context, const Dequantize& op);
 
-// Adds one query head's dK and dV to those of the earlier heads that share its key head. See attention_form.h.
+// For n neighbouring key heads, adds the dK and dV of one query head each to those of the earlier query heads in its
+// group. See attention_form.h.
 struct AddKeyGradients {
   Tensor d_qkv;  // (T, qkv_width): one sequence. The group's last head stores the sums here.
-  Tensor sums;   // (T, 2 D) fp32
-  Tensor d_kv;   // (T, 2 D) bf16
+  Tensor sums;   // (T, 2 n D) fp32
+  Tensor d_kv;   // (T, 2 n D) bf16: the n heads' dK, and then their dV
   AttentionShape shape;
-  i64 head;
+  i64 head;  // The first of the n query heads.
 };
 void run(const Context& context, const AddKeyGradients& op);
 

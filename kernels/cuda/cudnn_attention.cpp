@@ -46,7 +46,7 @@ Bindings bind_backward(const AttentionBackward& op, const Start& start, Scalars&
   bindings[id::d_out] = start.queries(op.d_out);
   bindings[id::d_q] = start.queries(op.d_qkv);
   bindings[id::d_k] = scratch.d_kv ? scratch.d_kv.data : start.keys(op.d_qkv);
-  bindings[id::d_v] = scratch.d_kv ? scratch.d_kv.slice(op.shape.D, 0).data : start.values(op.d_qkv);
+  bindings[id::d_v] = scratch.d_kv ? scratch.d_kv.slice(scratch.d_kv.cols / 2, 0).data : start.values(op.d_qkv);
   bindings[id::delta] = scratch.delta.data;
   bindings[id::one] = &scalars.one;
   if (scratch.logsumexp) bindings[id::logsumexp] = scratch.logsumexp.data;
@@ -61,6 +61,17 @@ AttentionScratch prepare_scratch(const Context& context, const BackwardForm& for
   if (scratch.bytes > context.workspace.bytes()) throw Error("the GPU workspace was planned too small.");
   if (scratch.mask) run(context, ConversationMask{.mask = scratch.mask, .positions = positions});
   return scratch;
+}
+
+// cuDNN wants a part's logsumexp without gaps, and at a multiple of 16 bytes, which at an odd length they are not.
+void copy_logsumexp(const Context& context, const Tensor& to, const Tensor& all, const BackwardForm& form,
+                    Start start) {
+  const i64 rows_at_once = form.we_sum_keys() ? 1 : to.rows;
+  for (i64 row = 0; row < to.rows; row += rows_at_once) {
+    const Tensor rows = to.row_range(row, rows_at_once);
+    CHECK(cudaMemcpyAsync(rows.data, start.logsumexp(all), rows.bytes(), cudaMemcpyDeviceToDevice, context.stream));
+    start.head += form.calls_per_group();
+  }
 }
 
 }  // namespace
@@ -110,20 +121,18 @@ void CudnnAttention::run(const Context& context, const AttentionBackward& op) {
   Scalars scalars(shape);
 
   for (i64 sequence = 0; sequence < shape.B; sequence += form.part.B) {
-    for (i64 head = 0; head < shape.H; head += form.part.H) {
-      const Start start{shape, sequence, head};
-      // cuDNN wants each tensor to begin at a multiple of 16 bytes. At an odd length, a part's logsumexp do not.
-      if (form.is_split()) {
-        CHECK(cudaMemcpyAsync(scratch.logsumexp.data, start.logsumexp(op.logsumexp), scratch.logsumexp.bytes(),
-                              cudaMemcpyDeviceToDevice, context.stream));
+    for (i64 key_head = 0; key_head < shape.K; key_head += form.part.K) {
+      for (i64 call = 0; call < form.calls_per_group(); ++call) {
+        const Start start{shape, sequence, key_head * (shape.H / shape.K) + call};
+        if (form.is_split()) copy_logsumexp(context, scratch.logsumexp, op.logsumexp, form, start);
+        plans(shape).backward.execute(handle_.get(), bind_backward(op, start, scalars, scratch), scratch.library.data);
+        if (!form.we_sum_keys()) continue;
+        gpu::run(context, AddKeyGradients{.d_qkv = op.d_qkv.row_range(sequence * shape.T, shape.T),
+                                          .sums = scratch.d_kv_sums,
+                                          .d_kv = scratch.d_kv,
+                                          .shape = shape,
+                                          .head = start.head});
       }
-      plans(shape).backward.execute(handle_.get(), bind_backward(op, start, scalars, scratch), scratch.library.data);
-      if (!form.we_sum_keys()) continue;
-      gpu::run(context, AddKeyGradients{.d_qkv = op.d_qkv.row_range(sequence * shape.T, shape.T),
-                                        .sums = scratch.d_kv_sums,
-                                        .d_kv = scratch.d_kv,
-                                        .shape = shape,
-                                        .head = head});
     }
   }
 }

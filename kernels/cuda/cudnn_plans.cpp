@@ -11,18 +11,18 @@ namespace {
 
 constexpr cudnnDataType_t bfloat = CUDNN_DATA_BFLOAT16;
 
-// cuDNN wants (B, heads, T, D) tensors. Strides give it that view, with no copy, of `heads` neighbouring heads in a
-// matrix that has a row of `width` for each token.
-Layout4 head_layout(const AttentionShape& s, i64 heads, i64 width) {
-  return {{s.B, heads, s.T, s.D}, {s.T * width, s.D, width, 1}};
+// cuDNN wants (B, heads, T, D) tensors. Strides give it that view, with no copy, of `heads` heads that lie `apart`
+// in a matrix that has a row of `width` for each token.
+Layout4 head_layout(const AttentionShape& s, i64 heads, i64 width, i64 apart = 1) {
+  return {{s.B, heads, s.T, s.D}, {s.T * width, apart * s.D, width, 1}};
 }
 
 struct AttentionGraph : Graph {
   // The graph covers the sequences and heads of `s`, inside tensors that hold those of `whole`.
-  AttentionGraph(const AttentionShape& s, const AttentionShape& whole)
-      : queries(head_layout(s, s.H, whole.qkv_width())),
+  AttentionGraph(const AttentionShape& s, const AttentionShape& whole, i64 queries_apart = 1)
+      : queries(head_layout(s, s.H, whole.qkv_width(), queries_apart)),
         keys(head_layout(s, s.K, whole.qkv_width())),
-        outputs(head_layout(s, s.H, whole.H * whole.D)),
+        outputs(head_layout(s, s.H, whole.H * whole.D, queries_apart)),
         per_row(Layout4::dense({s.B, s.H, s.T, 1})),
         square(Layout4::dense({s.B, s.H, s.T, s.T})),
         packed(s.packed) {}
@@ -79,9 +79,10 @@ Graph forward_graph(const AttentionShape& shape) {
 }
 
 Graph backward_graph(const BackwardForm& form) {
-  AttentionGraph g(form.part, form.whole);
+  const AttentionShape& part = form.part;
+  AttentionGraph g(part, form.whole, form.calls_per_group());
   // A gradient has the layout of its tensor, unless it goes to AttentionScratch::d_kv first.
-  const Layout4 d_keys = form.we_sum_keys() ? head_layout(form.part, 1, 2 * form.part.D) : g.keys;
+  const Layout4 d_keys = form.we_sum_keys() ? head_layout(part, part.K, 2 * part.K * part.D) : g.keys;
   const Node q = g.values(id::q, g.queries), d_out = g.values(id::d_out, g.outputs);
   const Node k_t = g.values(id::k, g.keys.transposed()), v_t = g.values(id::v, g.keys.transposed());
   const Node scale = g.scalar(id::scale);

@@ -1,4 +1,4 @@
-// Sums dK and dV over the query heads that share a key head, when cuDNN computes one query head a call. The heads come
+// Sums dK and dV over the query heads that share a key head, when each is in a different call of cuDNN. The heads come
 // in order on one stream and each element has one owner, so the bits never vary. Only the whole sum is rounded to bf16.
 #include "kernels/cuda/pack.cuh"
 
@@ -18,8 +18,9 @@ __global__ void add_key_gradients_kernel(AddKeyGradients op) {
   if (place_in_group < group - 1) {
     store<float, wide>(op.sums, row, col, sum);
   } else {
-    const i64 head_in_row = col < s.D ? s.H + key_head : s.H + s.K + key_head;
-    store<bf16, wide>(op.d_qkv, row, head_in_row * s.D + col % s.D, sum);
+    const i64 half = op.d_kv.cols / 2;
+    const i64 head_in_row = col < half ? s.H + key_head : s.H + s.K + key_head;
+    store<bf16, wide>(op.d_qkv, row, head_in_row * s.D + col % half, sum);
   }
 }
 

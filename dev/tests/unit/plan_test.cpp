@@ -131,8 +131,10 @@ TEST(Plan, LongSequencesFitEightGpus) {
     EXPECT_GE(unknown.attention_scratch + gpu::matmul_workspace, 2.0 * T * T);  // One head's dS.
     for (const CardKind card : {CardKind{80, 92900}, {90, 91900}, {120, 91900}})
       EXPECT_EQ(make_plan(long_llama(T, card), 8).bytes.total(), unknown.total());
-    for (const CardKind card : {CardKind{90, 92500}, {100, 91900}})
-      EXPECT_NEAR(make_plan(long_llama(T, card), 8).bytes.attention_scratch, 8.0 * 32 * T * 128, 4e7);
+    const double linear = 8.0 * 32 * T * 128;
+    EXPECT_NEAR(make_plan(long_llama(T, {100, 91900}), 8).bytes.attention_scratch, linear, 4e7);
+    EXPECT_NEAR(make_plan(long_llama(T, {90, 92500}), 8).bytes.attention_scratch,
+                T == 65536 ? linear : unknown.attention_scratch, 4e7);
     // Where cuDNN will not run, nothing is set aside for it.
     for (const CardKind card : {CardKind{90, 0}, {120, 91800}})
       EXPECT_EQ(make_plan(long_llama(T, card), 8).bytes.attention_scratch, 0);
@@ -149,8 +151,21 @@ TEST(Plan, AttentionIsCutOnlyAsFarAsItMustBe) {
   EXPECT_EQ(part({1, 8192, 32, 128, 8}), (Part{1, 32, 8}));
   EXPECT_EQ(part({6, 4096, 32, 128, 8}), (Part{3, 32, 8}));
   EXPECT_EQ(part({2, 16384, 32, 128, 8}), (Part{1, 8, 2}));
-  EXPECT_EQ(part({1, 32768, 32, 128, 8}), (Part{1, 1, 1}));
-  EXPECT_EQ(gpu::backward_form({64, 1024, 12, 64}, {90, 92900}).engine, gpu::BackwardEngine::storing);
+  EXPECT_EQ(part({1, 18432, 28, 128, 4}), (Part{1, 4, 4}));  // Qwen2.5 7B: six heads fit, and a group has seven.
+  EXPECT_EQ(part({1, 32768, 32, 128, 8}), (Part{1, 2, 2}));
+  EXPECT_EQ(part({1, 65536, 32, 128, 8}), (Part{1, 1, 1}));
+}
+
+TEST(Plan, AttentionTakesTheCardsFasterEngine) {
+  using enum gpu::BackwardEngine;
+  const auto engine = [](i64 T, bool packed, const CardKind& card) {
+    return gpu::backward_form({1, T, 32, 128, 8, packed}, card).engine;
+  };
+  for (const i64 T : {1024, 16384, 32768}) EXPECT_EQ(engine(T, false, {90, 92900}), storing) << T;
+  EXPECT_EQ(engine(49152, false, {90, 92900}), ordered);
+  EXPECT_EQ(engine(49152, true, {90, 92900}), storing);
+  EXPECT_EQ(engine(2048, true, {100, 91900}), storing);
+  EXPECT_EQ(engine(2048, true, {100, 92801}), blackwell);
 }
 
 // What a user does who reads the advice: each flag that it names is given, and so is its number of ranks.

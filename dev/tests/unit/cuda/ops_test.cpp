@@ -119,13 +119,15 @@ TEST_P(CudaOpTest, NormedRotaryInStripsAndGroups) {
 }
 
 // A small limit on what one call may store gives small shapes the forms of long sequences: some of the sequences, some
-// key heads with their query heads, and one query head. On a Hopper card with a new cuDNN, all take the ordered engine.
-// The odd length puts most parts' logsumexp at addresses that cuDNN would refuse.
+// key heads with their query heads, some or all with one query head each, and one head. On a Hopper card with a new
+// cuDNN, the last two take the ordered engine. The odd length puts most parts' logsumexp at addresses that cuDNN would
+// refuse.
 TEST_P(CudaOpTest, AttentionInParts) {
   if (type != Type::bf16) return;
   for (const auto& [shape, heads_that_fit] : std::vector<std::pair<AttentionShape, i64>>{{{4, 7, 2, 8, 1}, 5},
                                                                                          {{2, 7, 8, 8, 4}, 5},
                                                                                          {{2, 7, 6, 16, 2}, 2},
+                                                                                         {{2, 7, 12, 8, 4}, 2},
                                                                                          {{2, 7, 3, 8}, 1},
                                                                                          {{1, 131, 4, 24, 2}, 0}}) {
     Gpu gpu = select_gpu(0);

@@ -35,8 +35,9 @@ void require(const fe::error_t& status) {
   if (status.is_bad()) throw Error("the frontend says: ", status.err_msg);
 }
 
-// One pass over `part`, inside tensors that hold all of `whole`.
-void build_with_frontend(const Card& card, const AttentionShape& part, const AttentionShape& whole, bool backward) {
+// One pass over the form's part, inside tensors that hold the whole.
+void build_with_frontend(const Card& card, const BackwardForm& form, bool backward) {
+  const AttentionShape &part = form.part, &whole = form.whole;
   const auto properties = std::make_shared<fe::DeviceProperties>();
   const std::string json = card.json();
   require(properties->deserialize({json.begin(), json.end()}));
@@ -47,15 +48,15 @@ void build_with_frontend(const Card& card, const AttentionShape& part, const Att
       .set_sm_version(card.capability)
       .set_device_properties(properties);
 
-  const auto lay_out = [&](fe::graph::Tensor_attributes& tensor, i64 heads, i64 width) {
-    return tensor.set_dim({part.B, heads, part.T, part.D}).set_stride({part.T * width, part.D, width, 1});
+  const auto lay_out = [&](fe::graph::Tensor_attributes& tensor, i64 heads, i64 width, i64 apart = 1) {
+    return tensor.set_dim({part.B, heads, part.T, part.D}).set_stride({part.T * width, apart * part.D, width, 1});
   };
-  const auto input = [&](i64 heads, i64 width) {
+  const auto input = [&](i64 heads, i64 width, i64 apart = 1) {
     fe::graph::Tensor_attributes tensor;
-    return graph.tensor(lay_out(tensor, heads, width));
+    return graph.tensor(lay_out(tensor, heads, width, apart));
   };
-  const i64 wide = whole.qkv_width(), narrow = whole.H * whole.D;
-  const auto q = input(part.H, wide), k = input(part.K, wide), v = input(part.K, wide);
+  const i64 wide = whole.qkv_width(), narrow = whole.H * whole.D, queries_apart = form.calls_per_group();
+  const auto q = input(part.H, wide, queries_apart), k = input(part.K, wide), v = input(part.K, wide);
   const float scale = 1 / std::sqrt(static_cast<float>(part.D));
   std::shared_ptr<fe::graph::Tensor_attributes> mask;
   if (part.packed) {
@@ -74,10 +75,10 @@ void build_with_frontend(const Card& card, const AttentionShape& part, const Att
         fe::graph::SDPA_backward_attributes().set_causal_mask(true).set_attn_scale(scale).set_deterministic_algorithm(
             true);
     if (mask) options.set_bias(mask);
-    const auto [d_q, d_k, d_v] =
-        graph.sdpa_backward(q, k, v, input(part.H, narrow), input(part.H, narrow), logsumexp, options);
-    const i64 key_width = part.H < whole.H / whole.K ? 2 * part.D : wide;
-    lay_out(d_q->set_output(true), part.H, wide);
+    const auto [d_q, d_k, d_v] = graph.sdpa_backward(q, k, v, input(part.H, narrow, queries_apart),
+                                                     input(part.H, narrow, queries_apart), logsumexp, options);
+    const i64 key_width = form.we_sum_keys() ? 2 * part.K * part.D : wide;
+    lay_out(d_q->set_output(true), part.H, wide, queries_apart);
     lay_out(d_k->set_output(true), part.K, key_width);
     lay_out(d_v->set_output(true), part.K, key_width);
   } else {
@@ -99,16 +100,16 @@ TEST(Frontend, CompilesTheSameKernels) {
                                         {2, 2048, 32, 128, 8, true}}) {
       SCOPED_TRACE(cat("T ", shape.T, " on ", card.capability));
       if (!known_problem(shape, card.kind()).empty()) continue;
-      // There the frontend first tries its named engine, while we always give a mask to the heuristic's.
-      if (shape.packed && card.capability == 100) continue;
       const BackwardForm form = backward_form(shape, card.kind());
+      // There the frontend first tries its named engine, while we give an older cuDNN's mask to the heuristic's.
+      if (card.capability == 100 && form.engine == BackwardEngine::storing) continue;
       // This is how the frontend is told to take the ordered engine.
       setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", form.engine == BackwardEngine::ordered ? "0" : "-1", 1);
 
       const auto ours = kernels_of([&] { EXPECT_EQ(plan_attention(shape, card.kind(), described(card)).refusal, ""); });
       const auto theirs = kernels_of([&] {
-        build_with_frontend(card, shape, shape, false);
-        build_with_frontend(card, form.part, shape, true);
+        build_with_frontend(card, {form.engine, shape, shape}, false);
+        build_with_frontend(card, form, true);
       });
       ASSERT_GE(ours.size(), 2);
       EXPECT_NE(ours.front(), ours.back());  // The hashes do tell two kernels apart.

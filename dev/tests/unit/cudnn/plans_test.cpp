@@ -61,7 +61,8 @@ TEST(Cudnn, BuildsTheNamedEngineOnAB200) {
 // The plan's figure must be enough, and must not be much more than enough.
 TEST(Cudnn, AsksForWhatThePlanSetsAsideForLongSequences) {
   constexpr AttentionShape at_32k{1, 32768, 32, 128, 8}, at_64k{1, 65536, 32, 128, 8};
-  // After Llama 8B come some key heads of an odd length, and some sequences of many.
+  // After Llama 8B come some key heads of an odd length, Qwen2.5 7B, whose groups of 7 do not fit, and some
+  // sequences of many.
   for (const auto& [shape, card] : {std::pair{at_32k, h100},
                                     {at_64k, h100},
                                     {at_64k, a100},
@@ -69,6 +70,7 @@ TEST(Cudnn, AsksForWhatThePlanSetsAsideForLongSequences) {
                                     {at_32k, rtx4090},
                                     {at_32k, rtx5090},
                                     {{2, 12001, 28, 128, 4}, a100},
+                                    {{1, 18432, 28, 128, 4}, h100},
                                     {{256, 1024, 12, 64}, h100}}) {
     SCOPED_TRACE(cat("T ", shape.T, " on ", card.capability));
     if (!known_problem(shape, card.kind()).empty()) continue;
@@ -78,7 +80,8 @@ TEST(Cudnn, AsksForWhatThePlanSetsAsideForLongSequences) {
     EXPECT_LE(plans.backward_bytes, library_bytes(form));
     EXPECT_GE(plans.backward_bytes, 0.98 * library_bytes(form) - (16 << 20));
     EXPECT_EQ(plans.backward_bytes >= bytes_of_scores(form.part), form.engine == BackwardEngine::storing);
-    EXPECT_EQ(form.engine == BackwardEngine::ordered, card.capability == 90 && cudnnGetVersion() >= 92500);
+    EXPECT_EQ(form.engine == BackwardEngine::ordered,
+              card.capability == 90 && cudnnGetVersion() >= 92500 && shape.T == at_64k.T);
     EXPECT_LE(AttentionScratch(form).bytes, cudnn_scratch_bytes(shape, {}));
   }
 }
@@ -87,7 +90,23 @@ TEST(Cudnn, BuildsPackedSequencesOnEveryCard) {
   constexpr AttentionShape llama{2, 2048, 32, 128, 8, true};
   for (const Card& card : {a100, h100, b200, rtx5090}) {
     if (!known_problem(llama, card.kind()).empty()) continue;
-    EXPECT_EQ(plan(llama, card).refusal, "") << card.capability;
+    const AttentionPlans plans = plan(llama, card);
+    EXPECT_EQ(plans.refusal, "") << card.capability;
+    const bool has_blackwell = card.capability == 100 && cudnnGetVersion() >= 92801;
+    EXPECT_EQ(plans.backward_bytes < bytes_of_scores(llama), has_blackwell) << card.capability;
+  }
+}
+
+// If the named engine refused one of these, attention would fall back to our own kernel.
+TEST(Cudnn, BuildsPackedSequencesOfOtherShapesOnAB200) {
+  if (cudnnGetVersion() < 92801) GTEST_SKIP() << "Before cuDNN 9.28.1, they take the heuristic's engine.";
+  // GPT-2, Qwen2.5 0.5B, a head of 96, small heads, and Llama 8B.
+  for (const AttentionShape& shape : {AttentionShape{4, 128, 12, 64, 12, true},
+                                      {4, 384, 14, 64, 2, true},
+                                      {1, 1152, 30, 96, 30, true},
+                                      {2, 256, 4, 16, 2, true},
+                                      {1, 65536, 32, 128, 8, true}}) {
+    EXPECT_EQ(plan(shape, b200).refusal, "") << shape.T;
   }
 }
 
