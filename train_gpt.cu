@@ -16,15 +16,14 @@
 #include "src/run/finish.h"
 #include "src/run/header.h"
 #include "src/run/plan_report.h"
+#include "src/run/planning_note.h"
 #include "src/setup/path_checks.h"
 #include "src/setup/run_folder.h"
 
 namespace {
 
 void train(const Run& run, Trainer& trainer, Session& session) {
-  // Validate before the first step, unless this step's loss is logged already or the run branches from another.
-  const bool is_validated = run.past.is_branch || run.validations.contains(session.step);
-  if (run.validates_at(session.step) && !is_validated) session.validate();
+  if (run.validates_first()) session.validate();
 
   while (!session.is_over()) {
     const i64 step = session.step + 1;
@@ -49,7 +48,8 @@ void run_job(Job& job, const CommandLine& line) {
   // The device, and the connection to the other ranks' devices.
   Backend backend(world, settings, run.placement);
   const i64 spare_bytes = require_memory(backend, settings, run.placement);
-  backend.settle_kernels(settings);
+  if (world.is_leader()) announce_planning(run);
+  backend.settle_kernels(settings, run.makes_passes());
 
   // Whatever would go wrong with the outputs is found now, and not after the training.
   check_paths(world, run);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -120,6 +121,14 @@ struct LoraConfig {
 };
 constexpr i64 most_lora_rank = 4096, most_lora_alpha = 1'000'000;
 
+// What decides attention's shape in a pass on a GPU: its length, and whether conversations must be kept apart.
+struct PassKind {
+  i64 T;
+  bool masked;
+
+  auto operator<=>(const PassKind&) const = default;
+};
+
 // A step trains on batch_tokens tokens, cut into G micro-batches of B = micro_batch sequences of T = seq_len tokens.
 // None of these depends on the number of ranks. The ranks only share the micro-batches out. If there are more of
 // those than ranks, a step takes several rounds, which is gradient accumulation.
@@ -129,6 +138,8 @@ struct DataConfig {
   bool no_shuffle = false, overfit = false;
   // These are no flags. They say whether the data has rows of conversations, and whether a row may hold several.
   bool has_rows = false, packed = false;
+  // Nor is this. If the rows have been read ahead, it holds the kind of pass that each would make by itself.
+  std::optional<std::set<PassKind>> row_kinds = {};
 
   i64 micro_batch_tokens() const { return micro_batch * seq_len; }
   i64 micro_batches() const { return batch_tokens / micro_batch_tokens(); }
@@ -204,8 +215,10 @@ struct TrainingConfig {
 
   // cuDNN takes packed sequences only in multiples of 128.
   i64 longest_pass() const { return data.packed && device.is_gpu() ? round_up(data.seq_len, 128) : data.seq_len; }
-  AttentionShape attention_shape(i64 T) const { return model.attention_shape(data.micro_batch, T, data.packed); }
-  AttentionShape attention_shape() const { return attention_shape(longest_pass()); }
+  AttentionShape attention_shape(PassKind pass) const {
+    return model.attention_shape(data.micro_batch, pass.T, pass.masked);
+  }
+  AttentionShape attention_shape() const { return attention_shape({longest_pass(), data.packed}); }
 };
 
 struct SamplingConfig {

@@ -59,7 +59,6 @@ static void take_row(Sequences& sequences, i64 start, i64 T, const std::vector<i
 
 Sequences Loader::read(i64 micro_batch, bool one_epoch) const {
   Sequences sequences(B_ * T_);
-  std::ranges::fill(sequences.targets, -1);
   std::vector<int> window(T_ + 1);
   for (i64 b = 0; b < B_; ++b) {
     const i64 sequence = std::max<i64>(0, micro_batch * B_ + b + shift_);

@@ -16,23 +16,47 @@ void sort_rows(const Tensor& order, const Tensor& by) {
   for (int row = 0; row < by.size(); ++row) order.as<int>()[starts[keys[row]]++] = row;
 }
 
+// 128, 256, 384, 512, 768, 1024, 1536 and so on, and then the longest.
+std::vector<i64> gpu_pass_lengths(const TrainingConfig& config) {
+  std::vector<i64> lengths;
+  for (i64 power = gpu_tile; config.data.has_rows && power < config.longest_pass(); power *= 2) {
+    lengths.push_back(power);
+    if (const i64 between = power * 3 / 2; power > gpu_tile && between < config.longest_pass())
+      lengths.push_back(between);
+  }
+  lengths.push_back(config.longest_pass());
+  return lengths;
+}
+
 // Attention is causal, so the tokens after the last target that counts change no loss. The pass ends there.
-BatchShape trimmed_shape(const Sequences& sequences, const TrainingConfig& config) {
-  i64 T = 1, counted = 0;
+i64 needed_length(const Sequences& sequences, i64 seq_len) {
+  i64 T = 1;
   for (i64 i = 0; i < std::ssize(sequences.targets); ++i) {
-    if (sequences.targets[i] < 0) continue;
-    T = std::max(T, i % config.data.seq_len + 1);
-    ++counted;
+    if (sequences.targets[i] >= 0) T = std::max(T, i % seq_len + 1);
   }
+  return T;
+}
+
+// For the same reason, a row's first conversation needs no mask. Only its tokens have their own place as their
+// position.
+bool needs_mask(const Sequences& sequences, i64 seq_len) {
+  for (i64 i = 0; i < std::ssize(sequences.targets); ++i) {
+    if (sequences.targets[i] >= 0 && sequences.positions[i] != i % seq_len) return true;
+  }
+  return false;
+}
+
+BatchShape trimmed_shape(const Sequences& sequences, const TrainingConfig& config) {
+  const DataConfig& data = config.data;
   // Even with nothing to count, one row goes through the head, since that is what overwrites the head's gradient.
-  i64 head_rows = std::max<i64>(counted, 1);
-  if (config.device.is_gpu()) {
-    const std::vector<i64> lengths = gpu_pass_lengths(config);
-    T = *std::ranges::lower_bound(lengths, T);
-    head_rows = round_up(head_rows, gpu_tile);
-  }
-  const i64 B = config.data.micro_batch;
-  return {.B = B, .T = T, .head_rows = std::min(head_rows, B * T), .packed = config.data.packed};
+  i64 head_rows = std::max<i64>(std::ssize(sequences.targets) - sequences.ignored(), 1);
+  if (config.device.is_gpu()) head_rows = round_up(head_rows, gpu_tile);
+  // A mask slows cuDNN down. The CPU's attention skips what is masked, so it always takes the positions.
+  const PassKind pass = config.device.is_gpu() ? gpu_pass_kind(sequences, config)
+                                               : PassKind{needed_length(sequences, data.seq_len), data.packed};
+  const i64 B = data.micro_batch;
+  return {
+      .B = B, .T = pass.T, .head_rows = std::min(head_rows, B * pass.T), .packed = data.packed, .masked = pass.masked};
 }
 
 // Copies (B, seq_len) values to a (B, T) array. A sequence is cut, or filled up with `padding`.
@@ -60,7 +84,7 @@ void choose_head_rows(const Batch& batch, const std::vector<int>& targets) {
 
 }  // namespace
 
-Batch::Batch(const Tensor& all, const BatchShape& shape) {
+Batch::Batch(const Tensor& all, const BatchShape& shape) : masked(shape.masked) {
   const auto array = [&](i64 index) { return all.view(index * shape.B * shape.T, shape.B, shape.T); };
   tokens = array(0);
   targets = array(1).slice(0, shape.head_rows);
@@ -100,14 +124,29 @@ BatchShape lay_out_batch(int* memory, const Sequences& sequences, const Training
   return shape;
 }
 
-// 128, 256, 384, 512, 768, 1024, 1536 and so on, and then the longest.
-std::vector<i64> gpu_pass_lengths(const TrainingConfig& config) {
-  std::vector<i64> lengths;
-  for (i64 power = gpu_tile; config.data.has_rows && power < config.longest_pass(); power *= 2) {
-    lengths.push_back(power);
-    if (const i64 between = power * 3 / 2; power > gpu_tile && between < config.longest_pass())
-      lengths.push_back(between);
+PassKind gpu_pass_kind(const Sequences& sequences, const TrainingConfig& config) {
+  const std::vector<i64> lengths = gpu_pass_lengths(config);
+  return {.T = *std::ranges::lower_bound(lengths, needed_length(sequences, config.data.seq_len)),
+          .masked = needs_mask(sequences, config.data.seq_len)};
+}
+
+std::set<PassKind> gpu_pass_kinds(const TrainingConfig& config) {
+  const DataConfig& data = config.data;
+  std::set<PassKind> kinds;
+  // What is known of the rows does not hold for a plan that tries a shorter --seq-len.
+  const auto fits = [&](const PassKind& kind) { return kind.T <= config.longest_pass(); };
+  if (!data.row_kinds || !std::ranges::all_of(*data.row_kinds, fits)) {
+    for (const i64 T : gpu_pass_lengths(config)) {
+      kinds.insert({T, false});
+      if (data.packed) kinds.insert({T, true});
+    }
+    return kinds;
   }
-  lengths.push_back(config.longest_pass());
-  return lengths;
+  if (data.micro_batch == 1) return *data.row_kinds;
+
+  // Rows that share a pass give it the greatest of their lengths, and a mask if any of them needs one.
+  for (const PassKind& one : *data.row_kinds) {
+    for (const PassKind& other : *data.row_kinds) kinds.insert({std::max(one.T, other.T), one.masked || other.masked});
+  }
+  return kinds;
 }

@@ -10,7 +10,7 @@
 
 // B sequences as the loader reads them, each filled up to --seq-len.
 struct Sequences {
-  explicit Sequences(i64 count) : tokens(count), targets(count), positions(count) {}
+  explicit Sequences(i64 count) : tokens(count), targets(count, -1), positions(count) {}
   i64 ignored() const { return std::ranges::count(targets, -1); }
 
   std::vector<int> tokens;
@@ -21,7 +21,8 @@ struct Sequences {
 struct BatchShape {
   i64 B, T;
   i64 head_rows = B * T;  // How many of the rows go through the output head.
-  bool packed = false;
+  bool packed = false;    // The batch has positions.
+  bool masked = false;    // The blocks need those, to keep conversations apart.
 };
 
 // int32 arrays of (B, T) that lie one after another. Those that a batch does not need are empty.
@@ -37,10 +38,13 @@ struct Batch {
   Tensor positions, position_order;  // If the sequences are packed. See ops.h.
   Tensor head_rows;                  // If only some rows go through the head: those rows.
   Tensor head_places;                // Each row's place among them. The other rows all have the place after the last.
+  bool masked;
 };
 
 // Writes the arrays to host memory. The shape follows from the sequences and the settings, and from nothing else.
 BatchShape lay_out_batch(int* memory, const Sequences& sequences, const TrainingConfig& config);
 
-// The lengths that a pass can have on a GPU, in rising order. They are few, because each costs cuDNN a second.
-std::vector<i64> gpu_pass_lengths(const TrainingConfig& config);
+// The kind of pass that these conversations make on a GPU. The kinds are few, because cuDNN takes seconds to plan one.
+PassKind gpu_pass_kind(const Sequences& sequences, const TrainingConfig& config);
+// All kinds that the run's micro-batches can have.
+std::set<PassKind> gpu_pass_kinds(const TrainingConfig& config);

@@ -104,26 +104,33 @@ Layout make_layout(const TrainingConfig& config, i64 ranks) {
 std::vector<std::vector<Adapter>> find_adapters(const Layout& layout, const LoraConfig& lora) {
   std::vector<std::vector<Adapter>> found(layout.unit_count());
   const Parameter* next = layout.units.back().parameters.data();
+  i64 columns = 0;
   for (i64 unit = 0; unit < layout.unit_count(); ++unit) {
     if (!layout.units[unit].frozen || layout.units[unit].resident) continue;
     for (const Parameter& parameter : layout.units[unit].parameters) {
       std::vector<Range> outputs;
       for (const Module& module : modules_in(parameter, lora.modules)) outputs.push_back(module.outputs);
       if (outputs.empty()) continue;
-      found[unit].push_back({.matrix = &parameter, .a = next, .b = next + 1, .outputs = outputs});
+      found[unit].push_back(
+          {.matrix = &parameter, .a = next, .b = next + 1, .outputs = outputs, .first_column = columns});
+      columns += next->rows;
       next += 2;
     }
   }
   return found;
 }
 
-i64 adapter_scratch_width(const Family& family, const LoraConfig& lora) {
-  i64 most_modules = 1;
-  family.describe_block([&](const Parameter& parameter) {
-    most_modules = std::max(most_modules, std::ssize(parameter.stored.parts));
-    return Tensor{};
-  });
-  return most_modules * lora.rank;
+i64 adapter_scratch_width(const TrainingConfig& config) {
+  if (!config.lora.is_on()) return 0;
+  const Layout layout = make_layout(config, 1);
+  i64 widest = 0, all = 0;
+  for (const std::vector<Adapter>& of_unit : find_adapters(layout, config.lora)) {
+    for (const Adapter& adapter : of_unit) {
+      widest = std::max(widest, adapter.a->rows);
+      all += adapter.a->rows;
+    }
+  }
+  return config.sharding.recompute == Recompute::block ? widest : all;
 }
 
 // ---- The passes ----
@@ -158,38 +165,48 @@ Runner Adapters::runner(i64 layer, const Tensor& frozen) const {
   }};
 }
 
+Tensor Adapters::place_of_u(const Adapter& adapter, i64 rows) const {
+  return scratch_.view(recomputes_ ? 0 : rows * adapter.first_column, rows, adapter.a->rows);
+}
+
 // u = s x A', which has r columns for each module. The modules share x, so one product serves them all.
 Tensor Adapters::project(const Adapter& adapter, const Tensor& in) const {
-  const Tensor u = scratch_.view(0, in.rows, adapter.a->rows);
+  const Tensor u = place_of_u(adapter, in.rows);
   fsdp_.device.run(
       Multiply{.out = u, .a = in, .b = adapter.a->view(weights_), .transpose_b = true, .scale = lora_.scale()});
   return u;
 }
 
-// y = x W', and then y += u B' in each module's columns.
+// y = x W' + u B', where each module's u B' goes to its own columns.
+//
+// Whichever product comes second must read y to add to it. A GPU hides that behind the large product's arithmetic, but
+// not behind a thin one's, so there the thin ones go first. They can if they write all of y, and there is no bias.
 void Adapters::forward(const Adapter& adapter, Linear op) const {
   Device& device = fsdp_.device;
   const Tensor gelu = std::exchange(op.gelu, {});  // It has to wait for the whole sum.
   const Tensor u = project(adapter, op.in), b = adapter.b->view(weights_);
-  device.run(op);
+  const bool thin_first = on_gpu_ && b.rows == op.out.cols && !op.bias;
+  if (!thin_first) device.run(op);
   i64 in_u = 0, in_b = 0;
   for (const Range& outputs : adapter.outputs) {
     device.run(Multiply{.out = {op.out, outputs.begin, outputs.size()},
                         .a = {u, in_u, lora_.rank},
                         .b = b.row_range(in_b, outputs.size()),
                         .transpose_b = true,
-                        .add = true});
+                        .add = !thin_first});
     in_u += lora_.rank;
     in_b += outputs.size();
   }
+  if (thin_first) device.run(Multiply{.out = op.out, .a = op.in, .b = op.weight, .transpose_b = true, .add = true});
   if (gelu) device.run(Gelu{.out = gelu, .in = op.out});
 }
 
 // d_B = d_y' u and v = s d_y B for each module, and then d_A = v' x and d_x = d_y W + v A for all at once.
-// u is cheap, so it is computed again and not saved. Each module's v takes the place of its u.
+// Each module's v takes the place of its u. On a GPU, the thin product goes first here too.
 void Adapters::backward(const Adapter& adapter, const LinearBackward& op) const {
   Device& device = fsdp_.device;
-  const Tensor u = project(adapter, op.in), b = adapter.b->view(weights_), d_b = adapter.b->view(gradient_);
+  const Tensor u = recomputes_ ? project(adapter, op.in) : place_of_u(adapter, op.in.rows);
+  const Tensor b = adapter.b->view(weights_), d_b = adapter.b->view(gradient_);
   i64 in_u = 0, in_b = 0;
   for (const Range& outputs : adapter.outputs) {
     const Columns d_y(op.d_out, outputs.begin, outputs.size()), its_u(u, in_u, lora_.rank);
@@ -200,6 +217,7 @@ void Adapters::backward(const Adapter& adapter, const LinearBackward& op) const 
   }
   const Tensor& v = u;
   device.run(Multiply{.out = adapter.a->view(gradient_), .a = v, .b = op.in, .transpose_a = true});
-  device.run(op);
-  device.run(Multiply{.out = op.d_in, .a = v, .b = adapter.a->view(weights_), .add = true});
+  if (!on_gpu_) device.run(op);
+  device.run(Multiply{.out = op.d_in, .a = v, .b = adapter.a->view(weights_), .add = !on_gpu_});
+  if (on_gpu_) device.run(Multiply{.out = op.d_in, .a = op.d_out, .b = op.weight, .add = true});
 }

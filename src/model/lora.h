@@ -16,6 +16,7 @@
 struct Adapter {
   const Parameter *matrix, *a, *b;
   std::vector<Range> outputs;  // For each adapted module, its rows of the matrix.
+  i64 first_column;            // How many columns of x A' the adapters before it have, in all blocks.
 };
 
 // The layout of a run, which has the adapters' unit if the run has LoRA.
@@ -33,8 +34,9 @@ std::vector<std::string> name_endings(const std::string& module);
 // Does --lora-modules select this module? As in PEFT, it does if it lists one of the name's endings.
 bool is_adapted(const std::string& module, const std::string& modules);
 
-// The columns of scratch that a pass needs for each of its rows.
-i64 adapter_scratch_width(const Family& family, const LoraConfig& lora);
+// The columns of x A' that a pass holds for each of its rows. Those of all adapters are saved for the backward pass.
+// With activation checkpointing they are computed again, so there is room for only one adapter's.
+i64 adapter_scratch_width(const TrainingConfig& config);
 
 // The adapters during a pass. Without LoRA, every call does nothing, and the runner passes operations straight on.
 class Adapters {
@@ -42,6 +44,8 @@ class Adapters {
   Adapters(Fsdp& fsdp, const TrainingConfig& config)
       : fsdp_(fsdp),
         lora_(config.lora),
+        recomputes_(config.sharding.recompute == Recompute::block),
+        on_gpu_(config.device.is_gpu()),
         unit_(fsdp.layout.unit_count() - 1),
         of_unit_(find_adapters(fsdp.layout, lora_)) {}
 
@@ -55,12 +59,14 @@ class Adapters {
   Runner runner(i64 layer, const Tensor& frozen) const;
 
  private:
+  Tensor place_of_u(const Adapter& adapter, i64 rows) const;
   Tensor project(const Adapter& adapter, const Tensor& in) const;
   void forward(const Adapter& adapter, Linear op) const;
   void backward(const Adapter& adapter, const LinearBackward& op) const;
 
   Fsdp& fsdp_;
   const LoraConfig lora_;
+  const bool recomputes_, on_gpu_;
   const i64 unit_;
   const std::vector<std::vector<Adapter>> of_unit_;
   Tensor weights_, gradient_, scratch_;

@@ -5,8 +5,8 @@
 // ---- Memory ----
 
 Activations::Activations(Arena& arena, const TrainingConfig& config)
-    : family(make_family(config.model)), config_(config) {
-  family->take_constants(arena, config.data.seq_len);
+    : family(make_family(config.model)), config_(config), adapter_width_(adapter_scratch_width(config)) {
+  family->take_constants(arena, config.longest_pass());
   if (config.lora.quantize == Quantize::nf4) {
     const i64 size = make_layout(config, 1).units[block_unit(0)].widened_size;
     widened_block = arena.take(&Bytes::buffers, config.sharding.weight_type(), 1, size);
@@ -29,7 +29,7 @@ Arena Activations::arrange(i64 B, i64 T, const Tensor& positions) {
   for (Tensor& input : residual) input = allocator.take(model.width);
   for (Tensor* tensor : {&normed, &d_residual, &d_normed}) *tensor = allocator.take(model.width);
   normed_stats = allocator.take_f32(2);
-  adapter_scratch = allocator.take(adapter_scratch_width(*family, config_.lora));
+  adapter_scratch = allocator.take(adapter_width_);
   // All M rows of logits could outweigh every other activation. This many let the head's products run at full speed.
   const i64 rows = std::min<i64>(B * T, config_.device.is_gpu() ? 8192 : 512);
   logits = arena.take(&Bytes::activations, allocator.type, rows, model.padded_vocab());
@@ -46,9 +46,9 @@ TensorOf Model::tensors_in(i64 unit, const Tensor& flat) const {
 // ---- The passes ----
 
 // Computes a_.normed from (B, T) tokens. It leaves the root acquired, because the head needs the token table again.
-Root Model::forward(const Tensor& tokens, const Tensor& positions) {
+Root Model::forward(const Tensor& tokens, const Tensor& positions, bool masked) {
   const i64 L = config_.model.layers;
-  a_.arrange(tokens.rows, tokens.cols, positions);
+  a_.arrange(tokens.rows, tokens.cols, masked ? positions : Tensor{});
   fsdp_.prefetch(root_unit);
   fsdp_.prefetch(block_unit(0));
   const Root root = family_.root(weights_of(root_unit));
@@ -175,7 +175,7 @@ void Model::release_root() {
 }
 
 void Model::train(const Batch& batch, ExactSum* loss) {
-  const Root root = forward(batch.tokens, batch.positions);
+  const Root root = forward(batch.tokens, batch.positions, batch.masked);
   const Root d_root = family_.root(gradients_of(root_unit));
   adapters_.acquire_gradient();
   head(root, &d_root, batch, loss);
@@ -186,7 +186,7 @@ void Model::train(const Batch& batch, ExactSum* loss) {
 }
 
 void Model::evaluate(const Batch& batch, ExactSum* loss) {
-  head(forward(batch.tokens, batch.positions), nullptr, batch, loss);
+  head(forward(batch.tokens, batch.positions, batch.masked), nullptr, batch, loss);
   release_root();
 }
 

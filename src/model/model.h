@@ -27,6 +27,7 @@ class Activations {
 
  private:
   TrainingConfig config_;
+  i64 adapter_width_;
   Arena start_;
 };
 
@@ -51,7 +52,7 @@ class Model {
   Tensor predict(const Tensor& tokens, i64 position);
 
  private:
-  Root forward(const Tensor& tokens, const Tensor& positions = {});
+  Root forward(const Tensor& tokens, const Tensor& positions = {}, bool masked = false);
   void head(const Root& root, const Root* d_root, const Batch& batch, ExactSum* loss);
   void backward(const Root& root, const Root& d_root, const Batch& batch);
   void release_root();

@@ -97,6 +97,31 @@ DataConfig data_config_for(const Data& data, DataConfig config) {
   return config;
 }
 
+std::optional<std::set<PassKind>> find_row_kinds(const Data& data, const Settings& settings) {
+  if (!settings.device.is_gpu() || !settings.data.has_rows || !data.is_open) return {};
+  std::vector<const Corpus*> corpora;
+  if (settings.optimizer.steps > 0) corpora.push_back(&data.train);
+  for (const ScoredSet& set : data.val) {
+    if (settings.output.val_every > 0) corpora.push_back(&set.corpus);
+  }
+
+  // This many take about a second to read. A run on more is long enough to plan for every kind.
+  constexpr i64 most_tokens = 1 << 26;
+  i64 all_rows = 0;
+  for (const Corpus* corpus : corpora) all_rows += corpus->rows();
+  if (all_rows * settings.data.seq_len > most_tokens) return {};
+
+  DataConfig one_row = settings.data;
+  one_row.micro_batch = 1;
+  std::set<PassKind> kinds;
+  for (const Corpus* corpus : corpora) {
+    if (corpus->row_length() == 0) kinds.insert({settings.longest_pass(), false});  // Running text fills every row.
+    const Loader loader(*corpus, one_row, INT64_MAX);  // The tokens are checked later, with better messages.
+    for (i64 row = 0; row < corpus->rows(); ++row) kinds.insert(gpu_pass_kind(loader.read(row), settings));
+  }
+  return kinds;
+}
+
 // Token files that come without a tokenizer are taken to be GPT-2's or, if they are wide, Llama 3's.
 i64 vocab_of(const Corpus& data, const std::string& tokenizer) {
   if (data.is_text()) return 256;

@@ -19,5 +19,7 @@ Data open_data(const Settings& settings, bool holds_out, const Past& past, Messa
 
 // The flags' values with absolute paths, and with the length and the kind of the data's rows, if it has rows.
 DataConfig data_config_for(const Data& data, DataConfig config);
+// For DataConfig::row_kinds. It reads every row that a GPU run may use, unless there are too many.
+std::optional<std::set<PassKind>> find_row_kinds(const Data& data, const Settings& settings);
 // For the tiny models, which take their vocabulary's size from the data.
 i64 vocab_of(const Corpus& data, const std::string& tokenizer);

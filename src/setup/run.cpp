@@ -154,6 +154,7 @@ Run resolve(Group& world, const CommandLine& line, const fs::path& out) {
     if (!data.is_open) settings.data.val = run.model.settings.data.val;
     settings.data = completed_batch(settings);
     settings.optimizer = completed_schedule(settings, run.training_order().windows());
+    settings.data.row_kinds = find_row_kinds(data, settings);
     const i64 warmup = settings.optimizer.warmup + (past.asked.contains("warmup") ? 0 : found.unused_warmup);
     settings.optimizer.warmup = has_warmup(settings.optimizer, found, past) ? warmup : 0;
     found.unused_warmup = warmup - settings.optimizer.warmup;

@@ -55,6 +55,14 @@ struct Run : Description {
     return std::ranges::any_of(settings.output.save_intervals(), [&](i64 every) { return is_multiple(step, every); });
   }
 
+  // A job validates before its first step, unless that loss is logged already or the run branches from another.
+  bool validates_first() const {
+    return validates_at(past.step()) && !past.is_branch && !validations.contains(past.step());
+  }
+  bool makes_passes() const {
+    return past.step() < settings.last_step() || validates_first() || (samples_at(past.step()) && !past.resumed);
+  }
+
  private:
   static bool is_multiple(i64 step, i64 every) { return step > 0 && every > 0 && step % every == 0; }
 };

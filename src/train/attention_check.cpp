@@ -9,9 +9,9 @@ namespace {
 constexpr int repeats = 5;
 
 struct CheckMemory {
-  CheckMemory(const TrainingConfig& config, i64 T, void* base = nullptr) : arena{base} {
+  CheckMemory(const TrainingConfig& config, PassKind pass, void* base = nullptr) : arena{base} {
     const ActivationAllocator allocator{
-        .arena = arena, .type = Type::bf16, .shape = config.attention_shape(T), .saved_blocks = 1};
+        .arena = arena, .type = Type::bf16, .shape = config.attention_shape(pass), .saved_blocks = 1};
     const AttentionShape& shape = allocator.shape;
     op = {.d_qkv = allocator.take(shape.qkv_width()),
           .d_out = allocator.take(shape.H * shape.D),
@@ -19,7 +19,7 @@ struct CheckMemory {
           .logsumexp = allocator.take_f32(shape.H),
           .qkv = allocator.take(shape.qkv_width()),
           .shape = shape};
-    if (shape.packed) op.positions = arena.take(&Bytes::activations, Type::int32, shape.B, T);
+    if (shape.packed) op.positions = arena.take(&Bytes::activations, Type::int32, shape.B, shape.T);
     workspace = take_workspace(arena, config);
   }
 
@@ -53,15 +53,16 @@ std::string checksum_of(Device& device, const Tensor& tensor) {
 
 }  // namespace
 
-std::string repeat_attention(Device& device, const TrainingConfig& config, i64 T) {
-  const Allocation allocation = device.allocate(CheckMemory(config, T).arena.used.total());
-  const CheckMemory memory(config, T, allocation.get());
+std::string repeat_attention(Device& device, const TrainingConfig& config, PassKind pass) {
+  const Allocation allocation = device.allocate(CheckMemory(config, pass).arena.used.total());
+  const CheckMemory memory(config, pass, allocation.get());
   const AttentionBackward& op = memory.op;
   device.set_workspace(memory.workspace);
   fill_randomly(device, op.qkv, Random{1});
   fill_randomly(device, op.d_out, Random{2});
   if (op.positions) {
     // Each sequence holds a conversation of two thirds of its length, and then a shorter one.
+    const i64 T = pass.T;
     std::vector<int> positions(op.positions.size());
     for (i64 row = 0; row < op.positions.size(); ++row) positions[row] = static_cast<int>(row % T % (2 * T / 3));
     device.upload(op.positions, positions.data());

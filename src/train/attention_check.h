@@ -7,6 +7,6 @@
 #include "kernels/device.h"
 #include "src/config/config.h"
 
-// Runs attention's backward pass several times on fixed inputs of length T, and returns a checksum of the result.
+// Runs attention's backward pass several times on fixed inputs of that kind, and returns a checksum of the result.
 // Throws if that varies. It borrows less memory than the run will take, and leaves the device without a workspace.
-std::string repeat_attention(Device& device, const TrainingConfig& config, i64 T);
+std::string repeat_attention(Device& device, const TrainingConfig& config, PassKind pass);

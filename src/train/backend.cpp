@@ -113,8 +113,9 @@ void Backend::connect(Group& group, const TrainingConfig& config) {
   }
 }
 
-void Backend::settle_kernels(const TrainingConfig& config) {
-  const Group::Facts kernels = cuda_ ? settle_on_gpu(config) : settle_on_cpu(config.sharding.weight_type());
+void Backend::settle_kernels(const TrainingConfig& config, bool makes_passes) {
+  const Group::Facts kernels =
+      cuda_ ? settle_on_gpu(config, makes_passes) : settle_on_cpu(config.sharding.weight_type());
   if (config.sharding.reduce == Reduce::native) return;
   comm_->host().require_same(kernels,
                              "Equal bits need the same kernels on every rank. Make the hosts alike, or give up equal "
@@ -143,23 +144,24 @@ Group::Facts Backend::settle_on_cpu(Type type) {
   return {{"the arithmetic", cpu_arithmetic(type)}};
 }
 
-Group::Facts Backend::settle_on_gpu(const TrainingConfig& config) {
+Group::Facts Backend::settle_on_gpu(const TrainingConfig& config, bool makes_passes) {
   const Type type = config.sharding.weight_type();
+  const std::set<PassKind> passes = makes_passes ? gpu_pass_kinds(config) : std::set<PassKind>{};
   std::string attention_result;
   comm_->host().agree([&] {
     libraries = cuda_->libraries();
-    // Each length is planned and checked now, so that no step waits for cuDNN or meets an untried kernel.
+    // Each kind of pass is planned and checked now, so that no step waits for cuDNN or meets an untried kernel.
     why_not_cudnn.clear();
-    for (const i64 T : gpu_pass_lengths(config)) {
-      const std::string why_not = cuda_->why_not_cudnn(config.attention_shape(T), type);
+    for (const PassKind& pass : passes) {
+      const std::string why_not = cuda_->why_not_cudnn(config.attention_shape(pass), type);
       if (why_not.empty()) {
-        attention_result += repeat_attention(*cuda_, config, T);
+        attention_result += repeat_attention(*cuda_, config, pass);
       } else {
         why_not_cudnn = why_not;
       }
     }
   });
-  const std::string attention = why_not_cudnn.empty() ? "cuDNN's" : "our own";
+  const std::string attention = passes.empty() ? "no" : why_not_cudnn.empty() ? "cuDNN's" : "our own";
   hardware = cat(placement_.gpu.name, ", ", libraries, ", ", attention, " attention");
   description = cat("cuda", why_this_device(), ": ", placement_.gpu.name, ", ", attention, " attention", carrier_);
 

@@ -17,7 +17,8 @@ class Backend {
 
   // Finds out which kernels will run, and checks that all ranks have the same ones.
   // It tries cuDNN's attention in memory of its own, so call it before the trainer takes the rest.
-  void settle_kernels(const TrainingConfig& config);
+  // A job that makes no pass, such as one that only exports, has no attention to try.
+  void settle_kernels(const TrainingConfig& config, bool makes_passes = true);
 
   std::string description, libraries;  // For the run's header, once the kernels are settled.
   std::string hardware;                // The card or the processor, and all else that picks the kernels.
@@ -28,7 +29,7 @@ class Backend {
   void connect(Group& group, const TrainingConfig& config);
   // These return what the ranks must agree on.
   Group::Facts settle_on_cpu(Type type);
-  Group::Facts settle_on_gpu(const TrainingConfig& config);
+  Group::Facts settle_on_gpu(const TrainingConfig& config, bool makes_passes);
   std::string why_this_device() const { return placement_.why.empty() ? "" : cat(" (", placement_.why, ")"); }
 
   const Placement placement_;

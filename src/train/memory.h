@@ -9,13 +9,13 @@
 // The GPU's kernels share one workspace. It is taken in two adjoining pieces, so that the plan can show cuDNN's.
 inline Tensor take_workspace(Arena& arena, const TrainingConfig& config) {
   // A shorter pass can need more than a longer one, since attention cuts that into parts.
-  i64 bytes = 0;
-  for (const i64 T : gpu_pass_lengths(config)) {
-    const bool own = config.device.attention == AttentionKind::own;
-    bytes = std::max(
-        bytes, gpu::workspace_bytes(config.attention_shape(T), config.sharding.weight_type(), own, config.device.card));
-  }
   const i64 own_bytes = gpu::own_workspace_bytes(config.attention_shape());
+  i64 bytes = own_bytes;
+  for (const PassKind& pass : gpu_pass_kinds(config)) {
+    const bool own = config.device.attention == AttentionKind::own;
+    bytes = std::max(bytes, gpu::workspace_bytes(config.attention_shape(pass), config.sharding.weight_type(), own,
+                                                 config.device.card));
+  }
   const Tensor first = arena.take(&Bytes::activations, Type::byte, 1, own_bytes);
   arena.take(&Bytes::attention_scratch, Type::byte, 1, bytes - first.bytes());
   return {first.data, Type::byte, 1, bytes};

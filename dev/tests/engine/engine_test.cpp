@@ -127,6 +127,41 @@ TEST_F(Engine, ABaseInFourBitsHasTheBaselinesBits) {
   }
 }
 
+// Of the products, only x A' is both scaled and transposed, and only a thin one sums as few terms as the rank.
+TEST_F(Engine, LoraSavesItsProjectionsAndOnAGpuNoThinProductAdds) {
+  Settings s = with_lora(as_llama(settings));
+  s.model.qkv_bias = s.model.out_bias = s.model.mlp_bias = false;
+  s.data.batch_tokens = s.data.micro_batch_tokens();
+  Backend own = open_backend(world(), s);
+  i64 projections = 0, thin_additions = 0;
+  own.device().observer = [&](const Work& work, const std::function<void()>& queue) {
+    if (const auto* product = std::get_if<Multiply>(work.op)) {
+      projections += product->transpose_b && product->scale != 1;
+      thin_additions += product->add && product->a.cols == s.lora.rank;
+    }
+    queue();
+  };
+  Trial trial(own, s);
+  trial.trainer.step(1, trial.data);
+  EXPECT_EQ(projections, 4 * s.model.layers);  // One for each matrix of a block, in the forward pass.
+  EXPECT_EQ(thin_additions == 0, s.device.is_gpu());
+}
+
+// Without biases, a GPU's thin products go first. Those of q and v alone cannot, since they leave out k's columns.
+TEST_F(Engine, AgreesWithTheCpuOnLoraWithoutBiases) {
+  const std::unique_ptr<Device> cpu = make_cpu_device(1);
+  Settings s = with_lora(as_llama(settings));
+  s.model.qkv_bias = s.model.out_bias = s.model.mlp_bias = false;
+  for (const char* modules : {"", "q_proj,v_proj,down_proj"}) {
+    s.lora.modules = modules;
+    Settings on_cpu = s;
+    on_cpu.device.kind = DeviceKind::cpu;
+    const History expected = train_alone(*cpu, on_cpu, 2), actual = train_alone(backend.device(), s, 2);
+    EXPECT_LE(reference::error(actual.losses, expected.losses), 1e-5) << modules;
+    EXPECT_LE(reference::error(actual.norms, expected.norms), 1e-5) << modules;
+  }
+}
+
 TEST_F(Engine, LoraFollowsTheBaselineWithNativeReduction) {
   Settings s = with_lora(settings);
   Backend larger = open_backend(world(), s);

@@ -81,6 +81,26 @@ TEST_P(Packing, OtherTokensInOneConversationChangeNoBitOfItsNeighboursLogits) {
   EXPECT_EQ(logits_beside(conversation(7, 5)), logits);
 }
 
+TEST_P(Packing, AGpuMasksOnlyThePassesInWhichALaterConversationCounts) {
+  settings.data.micro_batch = 2;
+  Backend backend = open_backend(world(), settings);
+  bool masked = false;
+  backend.device().observer = [&](const Work& work, const std::function<void()>& queue) {
+    if (const auto* attention = std::get_if<AttentionBackward>(work.op)) masked = attention->shape.packed;
+    queue();
+  };
+  const auto is_masked = [&](const std::vector<Row>& rows) {
+    const Corpus corpus = corpus_of(rows);
+    Trial(backend, settings).trainer.step(1, Loader(corpus, settings.data, 11));
+    return masked;
+  };
+  const Row silent{1 | begins, 2};
+  EXPECT_TRUE(is_masked({a, joined({b, c})}));
+  EXPECT_TRUE(is_masked({joined({silent, a}), b}));
+  EXPECT_EQ(is_masked({a, b}), !settings.device.is_gpu());
+  EXPECT_EQ(is_masked({a, joined({b, silent})}), !settings.device.is_gpu());
+}
+
 TEST_P(Packing, ShardingAndRecomputationChangeNoBit) {
   // Two rows a pass leave the head fewer rows than the pass has, on a GPU too. In the last pass nothing counts.
   settings.data.micro_batch = 2;

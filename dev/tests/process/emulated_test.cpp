@@ -113,6 +113,31 @@ TEST_F(Emulated, PackedRowsStayOnCudnnAtAFewLengths) {
   EXPECT_EQ(events("run", "step").at(1)["computed_tokens"], 256);
 }
 
+TEST_F(Emulated, AJobPlansOnlyThePassesThatItMakes) {
+  std::vector<std::uint32_t> long_row(300, 3 | counts);
+  long_row[0] = 1 | begins;
+  put(folder / "rows.bin", packed_file({{1 | begins, 2 | counts, 4 | begins, 5 | counts}, long_row}, 600));
+  const std::string flags = "--layers 1 --heads 1 --width 8 --context 600 --vocab 9 -i rows.bin -b 1 -d 600 -g 0 ";
+  EXPECT_TRUE(has(succeed(1, flags + "-x 2 -o run"), "planning  attention for 2 shapes"));
+
+  // This cuDNN would fail the check, if a job made it.
+  const std::string racing = "export EMULATOR_FAULT=cudnn-race";
+  EXPECT_FALSE(has(succeed(1, "-o run --resume --export model", racing), "planning"));
+  EXPECT_FALSE(has(succeed(1, small + "--heads 1 --width 8 -x 0 -v 0 -g 0 -o untrained", racing), "planning"));
+}
+
+TEST_F(Emulated, RowsOfOneConversationTakeNoMemoryForAMask) {
+  const auto scratch = [&](i64 second_begins_at) {
+    std::vector<std::uint32_t> row(65537, 3 | counts);
+    row[0] = row[second_begins_at] = 1 | begins;
+    put(folder / "rows.bin", packed_file({row}, 65536));
+    const std::string plan = succeed(1, "--plan --json -e llama:8b -b 1 -i rows.bin", "export EMULATOR_CUDNN=92900");
+    return Json::parse(plan)["bytes_per_rank"]["attention_scratch"].get<double>();
+  };
+  EXPECT_NEAR(scratch(0), 2.13e9, 1e7);
+  EXPECT_NEAR(scratch(100), 17.25e9, 1e7);
+}
+
 TEST_F(Emulated, ThePlanAsksTheCardForItsForm) {
   const auto scratch = [&](const std::string& machine) {
     const Json plan = Json::parse(succeed(1, "--plan --json --device cuda -e llama:8b -b 1 -t 65536", machine));

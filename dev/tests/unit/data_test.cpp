@@ -198,11 +198,24 @@ TEST_F(DataFiles, PackedRowsKeepTheirConversationsApart) {
   EXPECT_EQ(values(batch.head_rows), (std::vector{1, 3, 4}));
   EXPECT_EQ(values(batch.targets), (std::vector{3, 5, 7}));
   EXPECT_EQ(values(batch.head_places), (std::vector{3, 0, 3, 1, 2, 3, 3, 3}));
+}
 
+TEST(Batches, AGpuRunHasTheKindsOfPassThatItsRowsCanMake) {
+  using Kinds = std::set<PassKind>;
+  TrainingConfig config;
   config.device.kind = DeviceKind::cuda;
-  EXPECT_EQ(gpu_pass_lengths(config), std::vector<i64>{128});
-  config.data.seq_len = 1100;
-  EXPECT_EQ(gpu_pass_lengths(config), (std::vector<i64>{128, 256, 384, 512, 768, 1024, 1152}));
+  config.data = batch_of(1, 1100);
+  config.data.has_rows = config.data.packed = true;
+  Kinds all;
+  for (const i64 T : {128, 256, 384, 512, 768, 1024, 1152}) all.insert({{T, false}, {T, true}});
+  EXPECT_EQ(gpu_pass_kinds(config), all);
+
+  config.data.row_kinds = Kinds{{128, false}, {256, true}, {768, false}};
+  EXPECT_EQ(gpu_pass_kinds(config), config.data.row_kinds);
+  config.data.micro_batch = 2;
+  EXPECT_EQ(gpu_pass_kinds(config), (Kinds{{128, false}, {256, true}, {768, false}, {768, true}}));
+  config.data.seq_len = 6;
+  EXPECT_EQ(gpu_pass_kinds(config), (Kinds{{128, false}, {128, true}}));
 }
 
 TEST_F(DataFiles, DamagedPackedRowsAreRefused) {
