@@ -17,8 +17,6 @@
 namespace cpu {
 namespace {
 
-constexpr const char *amx_name = "AMX", *dot_product_name = "AVX-512 bf16";
-
 struct Bf16Choice {
   const Multiplier<bf16>* multiplier = &vector_multiplier<bf16>();
   CpuUnit unit = {.name = cpu_vectors(), .refusal = ""};
@@ -33,9 +31,11 @@ bool linux_offers_tiles() {
   return syscall(SYS_arch_prctl, list_features, &features) == 0 && (features >> tile_feature & 1) != 0;
 }
 
-bool processor_has_amx() {
+// What the processor says about itself. A virtual machine may have the tiles without their product of bf16.
+enum Feature { amx_product = 22, amx_tiles = 24 };
+bool processor_has(Feature feature) {
   unsigned a = 0, b = 0, c = 0, d = 0;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d >> 22 & 1) != 0;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d >> feature & 1) != 0;
 }
 
 // Intel's processors have the dot product too, but there it is slower than widening.
@@ -68,19 +68,19 @@ Bf16Choice choose_for_bf16() {
       choice.unit.refusal = cat(name, ", but it gave other bits than vectors in a trial product");
     }
   };
-  if (has_fast_dot_product()) take_if_right(squares::dot_product_multiplier(), dot_product_name);
+  if (has_fast_dot_product()) take_if_right(squares::dot_product_multiplier(), "AVX-512 bf16");
+  if (processor_has(amx_tiles) && !processor_has(amx_product)) return choice;
   if (!linux_offers_tiles()) {
-    if (processor_has_amx()) choice.unit.refusal = "AMX, but the system does not offer it, as Linux does from 5.16 on";
+    if (processor_has(amx_product))
+      choice.unit.refusal = "AMX, but the system does not offer it, as Linux does from 5.16 on";
   } else if (syscall(SYS_arch_prctl, request_feature, tile_feature) != 0) {
     choice.unit.refusal = cat("AMX, but Linux refused it (", std::strerror(errno), ")");
   } else {
-    take_if_right(squares::amx_multiplier(), amx_name);
+    take_if_right(squares::amx_multiplier(), "AMX");
   }
   return choice;
 }
 #else
-bool linux_offers_tiles() { return false; }
-bool has_fast_dot_product() { return false; }
 Bf16Choice choose_for_bf16() { return {}; }
 #endif
 
@@ -96,8 +96,8 @@ const Multiplier<bf16>& best_multiplier(bf16) { return *bf16_choice().multiplier
 }  // namespace cpu
 
 std::string cpu_bf16_offer() {
-  if (cpu::linux_offers_tiles()) return cpu::amx_name;
-  return cpu::has_fast_dot_product() ? cpu::dot_product_name : "";
+  const std::string& name = cpu::bf16_choice().unit.name;
+  return name == cpu_vectors() ? "" : name;
 }
 
 CpuUnit cpu_unit(Type type) { return type == Type::bf16 ? cpu::bf16_choice().unit : CpuUnit{cpu_vectors(), ""}; }

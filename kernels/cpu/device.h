@@ -14,9 +14,8 @@ struct CpuUnit {
   std::string refusal;  // If the processor has a faster unit for this type that cannot be used: which, and why not.
 };
 CpuUnit cpu_unit(Type type);
-std::string cpu_vectors();  // Such as "256-bit vectors".
-// The unit that would make bf16 faster than fp32 here, or nothing. This only asks the system, and tries nothing.
-std::string cpu_bf16_offer();
+std::string cpu_vectors();     // Such as "256-bit vectors".
+std::string cpu_bf16_offer();  // The unit that makes bf16 faster than fp32 here, or nothing.
 
 // Runs whose arithmetic has the same name give the same bits, on any processor and with any unit. After a change that
 // moves a type's hashes in dev/tests/bits/table.txt, its version must rise to a number that neither type has had.

@@ -19,14 +19,18 @@ class TwoLevels final : public Communicator {
 
   // `place` numbers the job's ranks host by host. Each S of them in that order become a shard group.
   TwoLevels(Device& device, Group& job, int place, int S, const Connect& connect)
-      : TwoLevels(device, std::make_unique<Group>(job, 0, place % S * (job.size() / S) + place / S), job.size() / S,
-                  connect) {}
+      : TwoLevels(device, renumbered(job, place, S), job.size() / S, connect) {}
 
   Communicator& shard_group() override { return *shard_comm_; }
   Communicator& peers() { return *peer_comm_; }
   i64 bytes_sent() const override { return shard_comm_->bytes_sent() + peer_comm_->bytes_sent(); }
 
  private:
+  static std::unique_ptr<Group> renumbered(Group& job, int place, int S) {
+    const int K = job.size() / S, row = place / S, column = place % S;
+    return std::make_unique<Group>(job, 0, column * K + row);
+  }
+
   TwoLevels(Device& device, std::unique_ptr<Group> all, int K, const Connect& connect)
       : Communicator(device, *all),
         all_(std::move(all)),

@@ -28,6 +28,7 @@ struct Dialect {
   const char *type, *architecture;
   i64 layers, heads, kv_heads, width, mlp_width, context, vocab;  // With 0 key heads, it has as many as query heads.
   double epsilon = 1e-6, theta = 1e4;
+  i64 padding_token = -1;
 };
 // clang-format off
 constexpr Dialect dialects[] = {
@@ -35,8 +36,8 @@ constexpr Dialect dialects[] = {
     {"mistral", "Mistral", 32, 32, 8,  4096, 14336, 131072, 32000},
     {"qwen2",   "Qwen2",   32, 32, 32, 4096, 22016, 32768,  151936},
     {"qwen3",   "Qwen3",   32, 32, 32, 4096, 22016, 32768,  151936},
-    {"phi3",    "Phi3",    32, 32, 0,  3072, 8192,  4096,   32064,  1e-5},
-    {"smollm3", "SmolLM3", 36, 16, 4,  2048, 11008, 32768,  128256, 1e-6, 2e6},
+    {"phi3",    "Phi3",    32, 32, 0,  3072, 8192,  4096,   32064,  1e-5, 1e4, 32000},
+    {"smollm3", "SmolLM3", 36, 16, 4,  2048, 11008, 32768,  128256, 1e-6, 2e6, 128004},
 };
 // clang-format on
 
@@ -209,6 +210,8 @@ Json write_config(const ModelConfig& model) {
                {"rope_theta", rope.theta},
                {"rope_scaling", scaling}});
   json.emplace("max_position_embeddings", model.context);
-  json["architectures"] = {cat(dialect_of(type)->architecture, "ForCausalLM")};
+  const Dialect& dialect = *dialect_of(type);
+  json["architectures"] = {cat(dialect.architecture, "ForCausalLM")};
+  if (dialect.padding_token >= model.vocab) json.emplace("pad_token_id", nullptr);  // transformers would fail on it.
   return json;
 }

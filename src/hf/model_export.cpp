@@ -1,4 +1,5 @@
 // The contents of a Hugging Face folder. src/export says how they get there.
+#include "kernels/floats.h"
 #include "src/hf/hugging_face.h"
 #include "src/model/family.h"
 
@@ -44,13 +45,24 @@ std::string export_weights(const Fsdp& fsdp, Type type, const fs::path& file) {
   std::optional<WeightsWriter> writer;
   group.on_leader([&] { writer.emplace(file, fsdp.layout.pieces(), type); });
   for (const i64 unit : fsdp.layout.trained) {
-    const std::vector<float> whole = group.join_on_leader(read_state(fsdp, State::master, unit, fsdp.owned(unit)));
+    // A run in bf16 has validated its own bf16 weights. Rounding the master copy anew would lose its small updates.
+    const UnitState mine = fsdp.state(unit, fsdp.owned(unit));
+    const Tensor values = type == Type::bf16 ? mine.weights : pick(mine, State::master);
+    const std::vector<float> whole = group.join_on_leader(download_floats(fsdp.device, values));
     group.on_leader([&] {
       for (const Parameter& parameter : fsdp.layout.units[unit].parameters)
         writer->append(parameter, std::span(whole).subspan(parameter.offset, parameter.size()));
     });
   }
   return group.ask_leader([&] { return writer->finish(); });
+}
+
+// Is it the value itself, or the bf16 on either side of that?
+static bool is_rounding_of(float exported, float value) {
+  const std::uint32_t below = same_bits<std::uint32_t>(value) & 0xffff0000;
+  const bool is_exact = same_bits<float>(below) == value;
+  return exported == value ||
+         (!is_exact && (exported == same_bits<float>(below) || exported == same_bits<float>(below + 0x10000)));
 }
 
 bool is_export_of(const fs::path& folder, const Source& weights) {
@@ -61,7 +73,7 @@ bool is_export_of(const fs::path& folder, const Source& weights) {
       std::vector<float> theirs(whole.count), ours(whole.count, NAN);
       exported.read(whole, theirs);
       weights(whole, ours);
-      return std::ranges::equal(theirs, ours, [](float a, float b) { return a == b || a == widen(narrow<bf16>(b)); });
+      return std::ranges::equal(theirs, ours, is_rounding_of);
     });
   } catch (const Error&) {
     return false;

@@ -3,6 +3,7 @@
 #include "src/base/words.h"
 #include "src/fsdp/quantized.h"
 #include "src/model/family.h"
+#include "src/plan/shard_ranks.h"
 
 namespace {
 
@@ -24,7 +25,7 @@ struct Trial {
 
   Bytes bytes() const { return make_plan(config, ranks).bytes; }
   bool fits() const { return bytes().total() <= budget; }
-  bool has_shard_groups() const { return config.sharding.shard_size(ranks) < ranks; }
+  i64 shard_size() const { return config.sharding.shard_size(ranks); }
 
   // A GPU that has peers loses some of its memory to NCCL.
   Trial on(i64 count) const {
@@ -53,8 +54,11 @@ std::vector<Trial> alternatives_to(const Trial& given) {
   Trial trial = given;
   TrainingConfig& config = trial.config;
   std::vector<Trial> all{trial.squeezed()};
-  config.sharding.shard_ranks = all_ranks;
-  if (given.has_shard_groups() && trial.squeezed().fits()) all.push_back(trial.squeezed());
+  // A larger shard group holds less on each rank, and sends more.
+  for (const i64 S : divisors_of(given.ranks, given.shard_size() + 1)) {
+    config.sharding.shard_ranks = S;
+    if (trial.squeezed().fits()) return {all[0], trial.squeezed()};
+  }
   config.sharding.recompute = Recompute::block;
   for (const AttentionKind attention : {given.config.device.attention, AttentionKind::own}) {
     for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::bf16_lean}) {
@@ -93,7 +97,8 @@ std::string flags_between(const TrainingConfig& from, const TrainingConfig& to) 
 std::string describe(const Trial& given, const Trial& changed) {
   const TrainingConfig &from = given.config, &to = changed.config;
   std::string flags = flags_between(from, to);
-  if (given.has_shard_groups() && !changed.has_shard_groups()) flags += cat(" --shard-ranks ", changed.ranks);
+  if (given.shard_size() < given.ranks && changed.shard_size() != given.shard_size())
+    flags += cat(" --shard-ranks ", changed.shard_size());
   std::string text = cat("It fits", flags.empty() ? "" : " with", flags);
   text += changed.ranks == given.ranks ? "." : cat(" on ", changed.ranks, " ranks that each have this much memory.");
   if (to.sharding.precision != from.sharding.precision && to.sharding.precision == Precision::bf16_lean)

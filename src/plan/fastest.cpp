@@ -5,21 +5,26 @@
 
 namespace {
 
-// The given run with each shard size and micro-batch, and a batch that gives every rank as much work.
+// A smaller micro-batch saves memory. A larger one makes fewer rounds, if the batch has enough for every rank.
+std::vector<i64> micro_batches_to_try(const DataConfig& data, i64 ranks) {
+  if (data.packed) return {data.micro_batch};  // The rows were packed to suit it.
+  std::vector<i64> all = divisors_of(data.micro_batch);
+  for (i64 times = 2; data.micro_batches() % (times * ranks) == 0; times *= 2) {
+    if (times * data.micro_batch_tokens() <= most_micro_batch_tokens) all.push_back(times * data.micro_batch);
+  }
+  return all;
+}
+
+// The given run with each shard size and micro-batch, and a batch that gives the ranks of a shard group equal work.
 std::vector<TrainingConfig> batches_to_try(const TrainingConfig& given, const Machines& machines, bool keeps_replicas) {
   std::vector<TrainingConfig> all;
-  const i64 ranks = machines.ranks, on_host = machines.ranks_on_every_host();
-  // A smaller micro-batch saves memory. A larger one makes fewer rounds, if the batch has enough for every rank.
-  std::vector<i64> micro_batches = divisors_of(given.data.micro_batch);
-  for (i64 times = 2; given.data.micro_batches() % (times * ranks) == 0; times *= 2) {
-    if (times * given.data.micro_batch_tokens() <= most_micro_batch_tokens)
-      micro_batches.push_back(times * given.data.micro_batch);
-  }
+  const i64 ranks = machines.ranks;
+  const Spread spread = machines.spread();
   for (const i64 S : divisors_of(ranks)) {
     const i64 R = keeps_replicas ? given.sharding.replicas : ranks / S;
-    const bool follows_hosts = S == ranks || S % on_host == 0 || on_host % S == 0;
-    if (R % (ranks / S) != 0 || !follows_hosts) continue;
-    for (const i64 B : micro_batches) {
+    const bool is_whole_hosts = S == ranks || (spread.in_common == spread.on_host && S % spread.on_host == 0);
+    if (R < ranks / S || !(is_whole_hosts || spread.in_common % S == 0)) continue;
+    for (const i64 B : micro_batches_to_try(given.data, ranks)) {
       TrainingConfig& config = all.emplace_back(given);
       config.sharding.shard_ranks = S;
       config.sharding.replicas = R;
@@ -56,7 +61,7 @@ std::optional<TrainingConfig> fastest_layout(const TrainingConfig& given, const 
       for (i64& stage = config.sharding.stage = 0; stage <= 3; ++stage) {
         if (make_plan(config, machines.ranks).bytes.total() > machines.budget(config).bytes) continue;
         const double cost = step_time(config, machines).seconds() / config.data.batch_tokens *
-                            handicap(given, config, machines.ranks_on_host());
+                            handicap(given, config, machines.spread().on_host);
         if (cost >= least_cost) continue;
         least_cost = cost;
         best = config;

@@ -18,10 +18,14 @@ double leaving_host(const Traffic& traffic, i64 members, i64 on_host) {
 
 // The same for each part of a plan's traffic.
 struct HostTraffic {
-  HostTraffic(const Plan& plan, i64 S, i64 ranks, i64 on_host)
-      : in_rounds(leaving_host(plan.in_rounds, S, on_host)),
-        once(leaving_host(plan.once, S, on_host)),
-        among_peers(std::min(S, on_host) * leaving_host(plan.among_peers, ranks / S, ceil_div(on_host, S))) {}
+  HostTraffic(const Plan& plan, i64 S, i64 ranks, Spread spread) {
+    // If shard groups do not divide the hosts, one is taken to have half of its ranks on the next host.
+    const bool straddles = S <= spread.on_host && spread.in_common % S != 0;
+    const i64 here = straddles ? ceil_div(S, 2) : spread.on_host;
+    in_rounds = leaving_host(plan.in_rounds, S, here);
+    once = leaving_host(plan.once, S, here);
+    among_peers = std::min(S, spread.on_host) * leaving_host(plan.among_peers, ranks / S, ceil_div(spread.on_host, S));
+  }
   double in_rounds, once, among_peers;
 };
 
@@ -50,7 +54,7 @@ Machines::Machines(const Settings& settings, const Placement& here, i64 running_
     flops = (settings.sharding.weight_type() == Type::bf16 ? card->bf16 : card->fp32) * 1e12 / 2;
     link = card->link * 1e9;
   } else {
-    memory = free_host_bytes() / (asked.hosts == unset && !plans_this_job ? ranks : ranks_on_host());
+    memory = free_host_bytes() / (asked.hosts == unset && !plans_this_job ? ranks : spread().on_host);
     memory_source = "its share of what is free on the host";
     processor = "as one core may reach";
     flops = 50e9;
@@ -67,8 +71,8 @@ Budget Machines::budget(const TrainingConfig& config) const {
           memory_source + ", less the libraries' allowance"};
 }
 
-double host_bytes(const TrainingConfig& config, i64 ranks, i64 ranks_on_host) {
-  const HostTraffic host(make_plan(config, ranks), config.sharding.shard_size(ranks), ranks, ranks_on_host);
+double host_bytes(const TrainingConfig& config, i64 ranks, Spread spread) {
+  const HostTraffic host(make_plan(config, ranks), config.sharding.shard_size(ranks), ranks, spread);
   return host.in_rounds + host.once + host.among_peers;
 }
 
@@ -80,7 +84,7 @@ StepTime step_time(const TrainingConfig& config, const Machines& machines) {
 
   // A collective takes as long as the slower of the two links needs for its share.
   const Plan plan = make_plan(config, ranks);
-  const HostTraffic host(plan, S, ranks, machines.ranks_on_host());
+  const HostTraffic host(plan, S, ranks, machines.spread());
   const auto seconds = [&](const Traffic& of_rank, double of_host) {
     return std::max(of_rank.bytes() / machines.link, of_host / machines.network) / usable_share_of_link;
   };

@@ -5,12 +5,17 @@
 #include "src/plan/budget.h"
 #include "src/plan/plan.h"
 
+// How the ranks lie on the hosts.
+struct Spread {
+  i64 on_host;    // The most that a host has.
+  i64 in_common;  // The largest number that divides each host's.
+};
+
 struct Machines {
   // What the flags say. Otherwise the card is the one that is here, or an H100, and a host has 8 ranks.
   Machines(const Settings& settings, const Placement& here, i64 running_ranks);
 
-  i64 ranks_on_host() const { return ceil_div(ranks, hosts); }
-  i64 ranks_on_every_host() const { return ranks % hosts == 0 ? ranks / hosts : 1; }
+  Spread spread() const { return {ceil_div(ranks, hosts), ranks % hosts == 0 ? ranks / hosts : 1}; }
   Budget budget(const TrainingConfig& config) const;
 
   i64 ranks, hosts;
@@ -22,7 +27,7 @@ struct Machines {
 };
 
 // What each host sends to the others in a step.
-double host_bytes(const TrainingConfig& config, i64 ranks, i64 ranks_on_host);
+double host_bytes(const TrainingConfig& config, i64 ranks, Spread spread);
 
 struct StepTime {
   double compute, waiting;  // The second is the communication that does not hide behind the first.

@@ -77,7 +77,9 @@ std::string idle_ranks(const TrainingConfig& config, i64 ranks) {
   const std::string idle =
       R == 1 ? cat(passes - G, " of ", ranks, " ranks idle in its last round")
              : cat("with --replicas ", R, " the ranks idle in ", passes - G, " of their ", passes, " passes");
-  return cat("A step has ", G, " micro-batches, so ", idle, ". ",
-             full_replicas == R ? "" : cat("--replicas ", full_replicas, " "), "--batch-tokens ",
-             round_up(G, full_replicas * S) * config.data.micro_batch_tokens(), " would fill them.");
+  const i64 tokens = round_up(G, full_replicas * S) * config.data.micro_batch_tokens();
+  const std::string cure = cat(full_replicas == R ? "" : cat(" --replicas ", full_replicas), " --batch-tokens ", tokens,
+                               " would fill them.");
+  return cat("A step has ", G, G == 1 ? " micro-batch" : " micro-batches", ", so ", idle, ".",
+             tokens > INT32_MAX ? "" : cure);
 }

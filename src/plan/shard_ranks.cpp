@@ -31,9 +31,9 @@ std::vector<i64> shard_sizes(i64 replicas, i64 ranks) { return divisors_of(ranks
 void check_replicas(const TrainingConfig& config, i64 ranks) {
   const i64 G = config.data.micro_batches(), R = config.sharding.replicas, S = config.sharding.shard_ranks;
   if (G % R != 0) {
+    const i64 tokens = round_up(G, R) * config.data.micro_batch_tokens();
     throw Error("--replicas ", R, " does not divide the step's ", G, " micro-batches. Use --replicas ",
-                neighbours_in(divisors_of(G), R), ", or --batch-tokens ",
-                round_up(G, R) * config.data.micro_batch_tokens(), ".");
+                neighbours_in(divisors_of(G), R), tokens > INT32_MAX ? "" : cat(", or --batch-tokens ", tokens), ".");
   }
   if (S == unset || S == config.sharding.shard_size(ranks)) return;
   const std::string nearest = "Use --shard-ranks " + neighbours_in(shard_sizes(R, ranks), S);

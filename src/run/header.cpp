@@ -43,17 +43,20 @@ static void log_data(Log& log, const Run& run) {
 }
 
 // What hybrid sharding would save a job that spans hosts without it.
-static std::string offer_replicas(const Settings& settings, i64 ranks, i64 hosts) {
-  if (settings.sharding.replicas > 1 || hosts == 1 || ranks % hosts != 0 || settings.optimizer.steps == 0) return "";
+static std::string offer_replicas(const Settings& settings, i64 ranks, const Placement& placement) {
+  const i64 hosts = placement.hosts, on_host = placement.ranks_on_every_host;
+  if (settings.sharding.replicas > 1 || hosts == 1 || hosts * on_host != ranks || settings.optimizer.steps == 0)
+    return "";
   TrainingConfig hybrid = settings;
   hybrid.sharding.replicas = hosts;
-  hybrid.sharding.shard_ranks = ranks / hosts;
+  hybrid.sharding.shard_ranks = on_host;
   const i64 G = settings.data.micro_batches();
-  hybrid.data.batch_tokens = round_up(G, hosts) * settings.data.micro_batch_tokens();
-  const double now = host_bytes(settings, ranks, ranks / hosts), then = host_bytes(hybrid, ranks, ranks / hosts);
+  hybrid.data.batch_tokens = round_up(G, ranks) * settings.data.micro_batch_tokens();
+  const double now = host_bytes(settings, ranks, {on_host, on_host}),
+               then = host_bytes(hybrid, ranks, {on_host, on_host});
   if (then > 0.9 * now) return "";
   return cat("This job spans ", hosts, " hosts, and each sends ", in_bytes(now), " a step. With --replicas ", hosts,
-             G % hosts == 0 ? "" : cat(" --batch-tokens ", hybrid.data.batch_tokens), " it would send ", in_bytes(then),
+             G % ranks == 0 ? "" : cat(" --batch-tokens ", hybrid.data.batch_tokens), " it would send ", in_bytes(then),
              ", and a rank would need ", in_bytes(make_plan(hybrid, ranks).bytes.total()),
              " of memory. That run has other bits than this one, and those too are the same on any ranks.");
 }
@@ -118,7 +121,7 @@ void log_header(Log& log, const Run& run, const Backend& backend, i64 ranks, con
                 in_bytes(copy.bytes()), " a rank. --pause-to-save silences this."));
   }
 
-  if (const std::string offer = offer_replicas(settings, ranks, run.placement.hosts); !offer.empty())
+  if (const std::string offer = offer_replicas(settings, ranks, run.placement); !offer.empty())
     log.say("note      " + offer);
 
   for (const Messages* some : {&backend.messages, &run.messages, &messages}) {

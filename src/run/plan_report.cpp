@@ -51,7 +51,8 @@ void print_table(const Settings& settings, i64 ranks, i64 copy_bytes) {
 struct Recommendation {
   Arguments flags;
   std::vector<std::string> change_bits;
-  double seconds;
+  double seconds;  // Of a step that has this many tokens.
+  i64 tokens;
 };
 
 std::optional<Recommendation> recommend(const Run& run, const CommandLine& line, const Machines& machines) {
@@ -60,7 +61,10 @@ std::optional<Recommendation> recommend(const Run& run, const CommandLine& line,
   if (!best) return {};
   Settings changed = given;
   static_cast<TrainingConfig&>(changed) = *best;
-  Recommendation result{.flags = {}, .change_bits = {}, .seconds = step_time(*best, machines).seconds()};
+  Recommendation result{.flags = {},
+                        .change_bits = {},
+                        .seconds = step_time(*best, machines).seconds(),
+                        .tokens = best->data.batch_tokens};
   for (const Role role : {Role::training, Role::launch}) {
     for (const Difference& difference : differences(given, changed, role)) {
       result.flags[difference.flag] = difference.after;
@@ -79,7 +83,7 @@ void print_json(const Run& run, const CommandLine& line, const Machines& machine
   const Plan plan = make_plan(settings, machines.ranks);
   OrderedJson json{{"parameters", plan.parameters}, {"trained_parameters", plan.trained_parameters}};
   add_costs(json, plan.bytes, plan.wire_bytes());
-  json["host_bytes_per_step"] = std::round(host_bytes(settings, machines.ranks, machines.ranks_on_host()));
+  json["host_bytes_per_step"] = std::round(host_bytes(settings, machines.ranks, machines.spread()));
   json["seconds_per_step"] = step_time(settings, machines).seconds();
   json["save_copy_bytes"] = copy_bytes;
   json["device"] = settings.device.is_gpu() ? "cuda" : "cpu";
@@ -108,8 +112,7 @@ void print_time(const Settings& settings, const Machines& machines) {
             << in_bytes(machines.link) << "/s within a host";
   if (machines.hosts > 1) {
     std::cout << " and " << cat(machines.network * 8 / 1e9) << " Gb/s between hosts.\nEach of the " << machines.hosts
-              << " hosts sends " << in_bytes(host_bytes(settings, machines.ranks, machines.ranks_on_host()))
-              << " in a step";
+              << " hosts sends " << in_bytes(host_bytes(settings, machines.ranks, machines.spread())) << " in a step";
   }
   std::cout << ".\n";
 }
@@ -145,10 +148,13 @@ void print_command(const CommandLine& line, const Recommendation& best, const Se
   std::string bits;
   for (const std::string& flag : best.change_bits)
     bits += (bits.empty() ? "" : flag == best.change_bits.back() ? " and " : ", ") + flag;
-  std::cout << "\nThe fastest layout that fits is calculated at " << fixed(best.seconds, 2) << " s a step. "
-            << (bits.empty() ? "It has the bits of the flags that you gave"
-                             : "Of its flags, " + bits + " will change the bits")
-            << ":\n  " << whole_command(line, arguments, ranks) << "\n";
+  std::string verdict =
+      bits.empty() ? "It has the bits of the flags that you gave" : "Of its flags, " + bits + " will change the bits";
+  if (settings.sharding.reduce == Reduce::native)
+    verdict = "With --reduce native, any change of layout changes the bits";
+  std::cout << "\nThe fastest layout that fits is calculated at " << fixed(best.seconds, 2) << " s for a step of "
+            << with_commas(best.tokens) << " tokens. " << verdict << ":\n  " << whole_command(line, arguments, ranks)
+            << "\n";
 }
 
 void make_and_print(Group& world, const CommandLine& line) {
@@ -160,7 +166,7 @@ void make_and_print(Group& world, const CommandLine& line) {
     check_replicas(settings, ranks);
     if (i64& S = settings.sharding.shard_ranks; S == unset) {
       const auto budget = [&](const TrainingConfig& config) { return machines.budget(config).bytes; };
-      S = choose_shard_ranks(settings, ranks, machines.ranks_on_every_host(), budget);
+      S = choose_shard_ranks(settings, ranks, machines.spread().in_common, budget);
     }
     // Rank 0 has as much to save as any.
     const i64 copy_bytes =

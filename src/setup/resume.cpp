@@ -47,8 +47,11 @@ Past find_past(Group& world, const CommandLine& line, const fs::path& out, Messa
 
 void check_model_flag_on_resume(const Weights& resumed, const Arguments& asked, Messages& messages) {
   const Settings& saved = resumed.settings;
-  if (!asked.contains("model") || asked.at("model") == saved.model_name) return;
+  if (!asked.contains("model")) return;
   const std::string& name = asked.at("model");
+  if (fs::path(name).extension() == ".json")
+    return messages.push_back(cat("--model ", name, " is not read: the architecture comes from the checkpoint."));
+  if (name == saved.model_name) return;
   if (const std::optional<ModelConfig> size = named_model(name)) {
     Settings wanted = saved;
     wanted.model = *size;

@@ -67,8 +67,11 @@ Weights open_model_folder(const fs::path& folder, bool config_is_enough) {
 // A config without weights is like a named size, whose values the seed draws.
 Weights open_config(const fs::path& file) {
   Weights weights;
-  use_json(file, read_file(file, most_json_bytes),
-           [&](const Json& json) { weights.settings.model = read_config(file, json); });
+  use_json(file, read_file(file, most_json_bytes), [&](const Json& json) {
+    if (!json.contains("model_type"))
+      throw Error("--model ", file.string(), " has no \"model_type\", so it is no model's config.");
+    weights.settings.model = read_config(file, json);
+  });
   weights.name = file.filename();
   weights.files = {file};
   return weights;

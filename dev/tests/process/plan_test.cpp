@@ -66,6 +66,15 @@ TEST_F(Planning, TheFastestLayoutFitsAndLeavesNoRankIdle) {
   EXPECT_EQ(plan("-e llama:70b --card rtx4090")["fastest"], nullptr);
 }
 
+TEST_F(Planning, ShardGroupsThatDoNotSuitTheHostsAreChargedForIt) {
+  const std::string slow = "-e d48 -d 491520 --card h100 --network 25Gb ";
+  // Three hosts do not divide four replicas, yet a shard group on each is still the fastest.
+  EXPECT_EQ(plan(slow + "--hosts 3 --replicas 4")["fastest"]["flags"]["shard-ranks"], "8");
+  const std::string on_two_hosts = slow + "--ranks 12 --hosts 2 --replicas 6 --shard-ranks ";
+  EXPECT_GT(seconds(on_two_hosts + "4"), 2 * seconds(on_two_hosts + "6"));
+  EXPECT_TRUE(has(succeed(1, slow + "--plan --ranks 8 --reduce native"), "any change of layout changes the bits"));
+}
+
 TEST_F(Planning, ItEndsWithACommandThatRuns) {
   const std::string said = succeed(1, small + "-x 2 -o run --device cpu --plan --ranks 2 --hosts 2 --network 1Mb");
   EXPECT_TRUE(has(said, "--replicas will change the bits")) << said;
@@ -81,7 +90,7 @@ TEST_F(Planning, ShardGroupsGrowUntilTheRunFits) {
   const Json chosen = plan(flags);
   EXPECT_EQ(chosen["fits"], true);
   EXPECT_EQ(chosen["settings"]["shard_ranks"], 16);
-  EXPECT_TRUE(has(plan(flags + "--shard-ranks 8")["problem"], "It fits with --shard-ranks 128."));
+  EXPECT_TRUE(has(plan(flags + "--shard-ranks 8")["problem"], "It fits with --shard-ranks 16."));
 }
 
 }  // namespace

@@ -225,6 +225,16 @@ def test_a_bf16_export_is_the_rounded_weights_in_half_the_bytes(commands, tmp_pa
     assert open_without_warning(half.parent, dtype="auto").dtype == torch.bfloat16
 
 
+def test_a_run_in_bf16_exports_the_weights_that_it_validated(commands, tmp_path):
+    folder = write_model(tmp_path / "model", MODELS["qwen2"])
+    write_tokens(tmp_path)
+    flags = ("--precision", "bf16", "--export-type", "bf16")
+    commands.output("train_gpt", "-e", folder, *TRAIN, *flags, "-o", "run", "--export", "run", ranks=2)
+    # The folder is not ambiguous, since its export and its checkpoint are the same model.
+    again = commands.train("-e", "run", *SCORE, "-x", 0, "--precision", "bf16")
+    assert again["val"][0]["loss"] == commands.events("run")["val"][-1]["loss"]
+
+
 def test_the_bits_do_not_depend_on_ranks_stage_or_recomputation(commands, tmp_path):
     folder = write_model(tmp_path / "model", MODELS["qwen3-biases"])
     write_tokens(tmp_path)
@@ -243,6 +253,7 @@ def test_what_smollm3s_config_leaves_out_has_the_defaults_of_transformers(comman
 @pytest.mark.parametrize("name", ["qwen3-yarn", "phi3", "smollm3", "llama-biases"])
 def test_a_config_alone_pretrains_its_architecture(commands, tmp_path, name):
     config = (write_model(tmp_path / "model", MODELS[name]) / "config.json").rename(tmp_path / "mine.json")
+    config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if k != "pad_token_id"}))
     batches = write_tokens(tmp_path)[:3]
     commands.train("-e", config, *TRAIN, "-x", 0, "--export", "start")
     start = open_without_warning(tmp_path / "start")
@@ -259,6 +270,8 @@ def test_a_folder_without_weights_names_its_config(commands, tmp_path):
     (write_model(tmp_path / "model", MODELS["llama"]) / "model.safetensors").unlink()
     assert "--model model/config.json" in commands.refusal("train_gpt", "-e", "model")
     assert "--layers 3" in commands.refusal("train_gpt", "-e", "model/config.json", "--layers", 4)
+    edit_config(tmp_path / "model", {}, without=["model_type"])
+    assert "model_type" in commands.refusal("train_gpt", "-e", "model/config.json")
 
 
 SLIDING = {"use_sliding_window": True, "sliding_window": T - 1}

@@ -21,7 +21,7 @@ from train_gpt_tools.runs import finetune_choices as choices
 from train_gpt_tools.runs import finetune_folder as folder
 from train_gpt_tools.runs import finetune_report as report
 from train_gpt_tools.runs import launch
-from train_gpt_tools.runs.finetune_arguments import Arguments, parse_arguments
+from train_gpt_tools.runs.finetune_arguments import Arguments, parse_arguments, with_flags
 from train_gpt_tools.runs.finetune_inputs import (
     Data,
     Model,
@@ -120,8 +120,9 @@ def announce(run: NewRun) -> str:
 
 
 def advice_on_longest(run: NewRun, ranks: int) -> str | None:
-    """Memory is planned for the longest row. If shorter rows would not fit either, train_gpt says what would."""
-    if run.plan["fits"] or not run.data.conversations:
+    """Memory is planned for the longest row. If another layout fits it, or shorter rows would not fit either,
+    train_gpt says what to do."""
+    if run.plan["fits"] or run.plan["fastest"] or not run.data.conversations:
         return None
     longest = run.batch.seq_len
     without_data = run.flags[len(run.data.flags) :]  # The files would insist on their own length of a row.
@@ -143,11 +144,11 @@ def advice_on_longest(run: NewRun, ranks: int) -> str | None:
 
 
 def print_plan(arguments: Arguments, flags: list[object], ranks: int) -> None:
-    """train_gpt's plan ends with a command of its own, on files that are about to go. Ours takes its place."""
+    """train_gpt's plan ends with a command of its own, which would bypass finetune. Ours takes its place."""
     text, fastest = launch.plan_in_words(flags, ranks), launch.plan(flags, ranks)["fastest"]
     if fastest:
-        added = chain.from_iterable((f"--{name}", value) for name, value in fastest["flags"].items())
-        command = f"{spelled('finetune')} {shell_words(*arguments.words, *added)}"
+        changed = {f"--{name}": value for name, value in fastest["flags"].items()}
+        command = f"{spelled('finetune')} {shell_words(*with_flags(arguments.words, changed))}"
         text = text.rpartition("\n  ")[0] + f"\n  RANKS={ranks} {command}\n"
     print(text, end="")
 
@@ -259,8 +260,12 @@ def main() -> int:
         # There an epoch takes far longer than its save, and a copy of the state would add two fifths to the memory.
         arguments.train_flags.append("--pause-to-save")
     if arguments.plan and arguments.resume and folder.saved_steps(out := Path(arguments.out or ".")):
-        flags = [*resume(arguments, device, ranks, out).flags, "--out", out, "--plan"]
-        return launch.train(1, ["--ranks", ranks, *flags, *(["--json"] if arguments.json else [])])
+        flags = [*resume(arguments, device, ranks, out).flags, "--out", out]
+        if arguments.json:
+            print(json.dumps(launch.plan(flags, ranks)))
+        else:
+            print_plan(arguments, flags, ranks)
+        return 0
     if arguments.plan:
         return show_plan(arguments, device, ranks)
 

@@ -112,6 +112,14 @@ def _look_at(train_flags: list[str]) -> argparse.Namespace:
     return given
 
 
+def with_flags(words: list[str], changed: dict[str, str]) -> list[str]:
+    """A command line in which these flags take the place of any that have their names."""
+    parser = Parser()
+    for flag in changed:
+        parser.add_argument(flag)
+    return [*parser.parse_known_args(words)[1], *(word for pair in changed.items() for word in pair)]
+
+
 def _plan_parser() -> Parser:
     parser = Parser()
     for flag in ("--plan", "--json"):

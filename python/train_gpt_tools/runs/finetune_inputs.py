@@ -55,6 +55,11 @@ def _convert(source: str, out: Path) -> Path:
 def open_model(arguments: Arguments, out: Path) -> Model:
     """Fetches no weights but an adapter's, unless that has tables to check against the base's. An llm.c model file has
     no config, so it is converted at once."""
+    if arguments.model.endswith(".json"):
+        raise BadInput(
+            f"{arguments.model} has no weights to fine-tune. Name the model's folder. To pretrain its architecture, "
+            f"run: train_gpt --model {shell_words(arguments.model)}"
+        )
     source = str(_convert(arguments.model, out)) if Path(arguments.model).is_file() else arguments.model
     named = adapters.open_named(source, arguments.adapter)
 

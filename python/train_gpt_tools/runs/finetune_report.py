@@ -140,6 +140,10 @@ def say_result(out: Path, exports: list[str], epoch_steps: int | None, record: R
         return say_how_to_finish(out)
     best = standing["step"]
     _say_best(exports, best, losses_like(job, events_of(out)), epoch_steps)
+    if job["settings"].get("quantize") == "nf4":
+        print(
+            f"Those losses are over the base in 4 bits. {exports[0]} is merged into the original, so its own differs."
+        )
     if not record:
         return
     _say_what_was_forgotten(out, job["settings"], best, record)
