@@ -7,7 +7,7 @@
 #include "src/base/json.h"
 #include "src/config/settings.h"
 
-constexpr const char* train_gpt_version = "0.1.0";
+constexpr const char* train_gpt_version = "0.2.0";
 
 // What --resume does with a flag's saved value.
 enum class Role {
