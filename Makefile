@@ -1,4 +1,5 @@
 # make              train_gpt and test_gpt, with CUDA if nvcc is found
+# make minimal      FSDP in one file, for the CPU
 # make install      into PREFIX/bin
 # make dist         a source archive
 # The .mk files under dev/ have the targets for tests, linters and benchmarks. docs/building.md lists the variables.
@@ -101,6 +102,8 @@ $(BACKEND): EXTRA = $(CUDA_FLAGS)
 # These run once, and optimising their libraries' templates would be most of the build's time.
 $(call objects,train_gpt.cu src/housekeeping): EXTRA = -O0
 $(call objects,test_gpt.cu src/storage): EXTRA = -O1
+# GCC 12 warns falsely about xxHash's AVX-512 code.
+$(call objects,minimal.cpp): EXTRA = -O1 -DXXH_INLINE_ALL -DXXH_VECTOR=XXH_SCALAR
 # This one must run on any processor.
 $(call objects,$(CPU_CHECK)): EXTRA = -O0
 
@@ -111,12 +114,15 @@ $(BUILD)/sample_text.inc: data/sample.txt
 $(BIN)/train_gpt $(BIN)/test_gpt: $(BIN)/%: $(BUILD)/%.cu.o $(CORE) $(BACKEND)
 	$(call step,link) $(LINK) $(CUDA_LIBS)
 
+$(BIN)/minimal: $(call objects,minimal.cpp kernels/cpu)
+	$(call step,link) $(LINK)
+
 install: $(BIN)/train_gpt $(BIN)/test_gpt
 	install -d '$(DESTDIR)$(PREFIX)/bin'
 	install -m 755 $^ '$(DESTDIR)$(PREFIX)/bin'
 
 DIST := .ci .clang-format .clang-tidy .gitattributes .gitignore Makefile LICENSE README.md CHANGELOG.md CONTRIBUTING.md environment.yml \
-        pyproject.toml requirements.txt train_gpt.cu test_gpt.cu data/sample.txt data/chat_example.jsonl data/prepare.py \
+        pyproject.toml requirements.txt train_gpt.cu test_gpt.cu minimal.cpp data/sample.txt data/chat_example.jsonl data/prepare.py \
         dev docs kernels python scripts src
 ARCHIVE ?= train_gpt-$(VERSION).tar.gz
 dist:
@@ -126,7 +132,7 @@ dist:
 	tar -czf '$(ARCHIVE)' -C $(BUILD)/dist train_gpt-$(VERSION)
 
 clean:
-	rm -rf $(BUILD) $(BIN)/train_gpt $(BIN)/test_gpt
+	rm -rf $(BUILD) $(BIN)/train_gpt $(BIN)/test_gpt $(BIN)/minimal
 
 -include dev/tests/tests.mk dev/tests/bits/bits.mk dev/bench/bench.mk dev/gpu/bundle.mk dev/lint/lint.mk dev/tutorial/tutorial.mk
 # The compiler's lists of what an object needs may name a source that has since been removed.

@@ -18,6 +18,10 @@ if grep -nE "${include}dev/" train_gpt.cu; then
   echo "train_gpt.cu may include nothing from dev/." >&2
   status=1
 fi
+if grep -nE "$include(dev|src)/" minimal.cpp; then
+  echo "minimal.cpp may include only from kernels/." >&2
+  status=1
+fi
 for entry in src/*; do
   [[ " ${layers[*]} " == *" $entry "* ]] || { echo "$entry has no place in the list in $0." >&2; status=1; }
 done

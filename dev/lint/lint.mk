@@ -8,7 +8,7 @@ $(LINT_TOOLS)/ruff:
 	python3 -m venv $(BUILD)/venv/lint
 	$(@D)/pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0
 
-CPP_FILES = train_gpt.cu test_gpt.cu $(shell find src kernels dev -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CPP_FILES = train_gpt.cu test_gpt.cu minimal.cpp $(shell find src kernels dev -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run $(shell find scripts dev -name '*.sh')
 PYTHON_SOURCES = $(shell find python data scripts dev -name '*.py' -not -path 'dev/tests/python/*')
 

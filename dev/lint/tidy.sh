@@ -18,7 +18,7 @@ needs() {
 }
 
 # Parsing the libraries' headers is most of the work, so the files of a folder are read as one.
-for file in ./*.cu $(find src kernels dev -name '*.cpp' -o -name '*.cu' | sort); do
+for file in ./*.cu ./*.cpp $(find src kernels dev -name '*.cpp' -o -name '*.cu' | sort); do
   [[ " $HAS  " == *" $(needs "$file") "* ]] || { echo "skipped $file, for lack of the headers of $(needs "$file")" >&2; continue; }
   group=${file%/*}.${file##*.}
   if [[ $file == */faults.cpp ]] || grep -q '^int main(' "$file"; then group=$file; fi

@@ -53,7 +53,7 @@ $(eval $(call variant_rule,tsan,-O1 -g1 -fsanitize=thread))
 $(T)/engine_test_tsan: $(call variant,tsan,$(RACE_GROUPS)) $(ENGINE_TESTS) $(filter-out $(call objects,$(RACE_GROUPS)),$(CPU_ONLY))
 	$(call step,link) $(LINK) $(GTEST) -fsanitize=thread
 
-cpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(addprefix $(T)/,train_gpt unit_test engine_test engine_test_tsan process_test faults.so) $(AMX_STAND_IN)
+cpu-tests: $(BIN)/train_gpt $(BIN)/test_gpt $(BIN)/minimal $(addprefix $(T)/,train_gpt unit_test engine_test engine_test_tsan process_test faults.so) $(AMX_STAND_IN)
 
 # ---- On the emulator: the unchanged CUDA backend, compiled by the host compiler, under UBSan. ----
 

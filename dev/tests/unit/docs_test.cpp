@@ -75,8 +75,43 @@ TEST(Docs, NameOnlyFilesThatExist) {
     EXPECT_TRUE(fs::exists(path) || fs::exists("docs/" + path)) << path;
 }
 
+// The anchor that GitHub gives a heading.
+std::string anchor_of(const std::string& heading) {
+  std::string anchor;
+  for (const unsigned char c : heading.substr(heading.find(' ') + 1)) {
+    if (std::isalnum(c) || c == '-' || c == '_' || c == ' ')
+      anchor += static_cast<char>(c == ' ' ? '-' : std::tolower(c));
+  }
+  return anchor;
+}
+
+TEST(Docs, LinkOnlyToHeadingsThatExist) {
+  std::vector<fs::path> pages = {"README.md", "CONTRIBUTING.md", "CHANGELOG.md"};
+  for (const auto& entry : fs::directory_iterator("docs")) {
+    if (entry.path().extension() == ".md") pages.push_back(entry.path());
+  }
+  const std::regex link(R"(\]\(([\w/.-]*)#([\w-]+)\))");
+  for (const fs::path& page : pages) {
+    const std::string text = get(page);
+    for (std::sregex_iterator match(text.begin(), text.end(), link), end; match != end; ++match) {
+      std::istringstream target((*match)[1].length() == 0 ? text : get(page.parent_path() / (*match)[1].str()));
+      bool is_found = false;
+      for (std::string line; std::getline(target, line);)
+        is_found |= line.starts_with('#') && anchor_of(line) == (*match)[2];
+      EXPECT_TRUE(is_found) << page << " links to " << match->str();
+    }
+  }
+}
+
+TEST(Docs, TheReadmesLoopIsRealSource) {
+  const std::string readme = get("README.md"), source = get("minimal.cpp");
+  const size_t begin = readme.find("```cpp\n") + 7;
+  std::istringstream shown(readme.substr(begin, readme.find("```", begin) - begin));
+  for (std::string line; std::getline(shown, line);) EXPECT_TRUE(line == "..." || has(source, line)) << line;
+}
+
 TEST(Docs, NameOnlyFunctionsThatExist) {
-  const std::string source = all_text({"src", "kernels"}),
+  const std::string source = all_text({"src", "kernels", "minimal.cpp"}),
                     guides = all_text({"docs/how-it-works.md", "CONTRIBUTING.md"});
   for (const std::string& name : in_docs(R"(`([A-Z]\w+::\w+|[a-z]+_[a-z_]+)`)")) {
     if (!has(guides, "`" + name + "`") || name == "fully_shard") continue;
