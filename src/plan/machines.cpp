@@ -1,6 +1,7 @@
 #include "src/plan/machines.h"
 
 #include "src/base/host.h"
+#include "src/base/words.h"
 #include "src/plan/cards.h"
 
 namespace {
@@ -56,8 +57,9 @@ Machines::Machines(const Settings& settings, const Placement& here, i64 running_
   } else {
     memory = free_host_bytes() / (asked.hosts == unset && !plans_this_job ? ranks : spread().on_host);
     memory_source = "its share of what is free on the host";
-    processor = "as one core may reach";
-    flops = 50e9;
+    const i64 cores = hosts == 1 ? std::max<i64>(here.threads * running_ranks / ranks, 1) : 1;
+    processor = cat("as ", counted(cores, "core"), " may reach");
+    flops = 50e9 * cores;
     link = 5e9;
   }
   if (settings.device.memory_limit == unset) return;

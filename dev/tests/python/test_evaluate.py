@@ -107,7 +107,7 @@ def test_finetune_ends_with_a_command_that_gives_its_own_losses(commands, tmp_pa
     rows = [f'Say {number}.;"[{{""role"": ""assistant"", ""content"": ""the king""}}]"' for number in range(30)]
     (tmp_path / "my table.csv").write_text("\n".join(["Prompt;Completion", *rows]))
     words = ("--chat-template", "chatml", "--device", "cpu", "--lr", "2e-2", "--out", "my run", "-n", 0)
-    output = commands.output("scripts/finetune.sh", "chat", "my table.csv", *words)
+    output = commands.output("scripts/finetune.sh", "chat", "my table.csv", *words, "--precision", "fp32")
     assert "general conversations" not in output
     script, *words = shlex.split(output.splitlines()[-1])
     assert script.endswith(EVALUATE)

@@ -10,8 +10,17 @@ from bitsandbytes.nn import Linear4bit
 from peft import PeftModel
 from prepared import edit_json
 from test_finetune import FINETUNE, ON_CPU, write_conversations
-from test_llama import SIZES, TRAIN, Model, assert_steps_alike, loss_of, open_without_warning, train, write_model
-from test_llama import write_tokens
+from test_llama import (
+    SIZES,
+    TRAIN,
+    Model,
+    assert_steps_alike,
+    loss_of,
+    open_without_warning,
+    train,
+    write_model,
+    write_tokens,
+)
 from test_lora import ALL, EXPORTS, distance, open_adapter, write_adapter
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 

@@ -1,5 +1,6 @@
 """Loads a model, or an adapter over its base, in transformers. This is for the verbs that run a model themselves."""
 
+import logging
 import os
 import textwrap
 import warnings
@@ -18,6 +19,9 @@ from train_gpt_tools.models import adapters, hub, plain_adapter, tokenizer_files
 
 def _with_adapter(model: Any, adapter: Path, named: adapters.Named) -> Any:
     """PEFT alone would keep the base's generation settings, and only warn about tensors that it has no place for."""
+    # PEFT imports bitsandbytes wherever that is installed, which then complains of a kernel that we never use.
+    for noisy in ("bitsandbytes", "kernels"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
     import peft
 
     if (named.folder / tokenizer_files.GENERATION).is_file():
