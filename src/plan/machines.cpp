@@ -2,6 +2,7 @@
 
 #include "src/base/host.h"
 #include "src/base/words.h"
+#include "src/model/lora.h"
 #include "src/plan/cards.h"
 
 namespace {

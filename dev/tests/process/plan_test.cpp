@@ -50,7 +50,7 @@ TEST_F(Planning, TheFastestLayoutFitsAndLeavesNoRankIdle) {
   for (const std::string& flags :
        {large + "--hosts 4 --network 100Gb", large + "--ranks 1024", large + "--ranks 24 --replicas 6",
         lora + "--card rtx4090 --ranks 3", std::string("-e d48 -b 64 --card a100 --hosts 2")}) {
-    const Json given = plan(flags), fastest = given["fastest"];
+    const Json fastest = plan(flags)["fastest"];
     std::string changed = flags;
     for (const auto& [name, value] : fastest["flags"].items())
       changed += cat(" --", name, " ", value.get<std::string>());
