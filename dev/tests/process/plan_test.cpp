@@ -48,7 +48,7 @@ TEST_F(Planning, AStepTakesAtLeastWhatItsBytesTakeOnTheNetwork) {
 
 TEST_F(Planning, TheFastestLayoutFitsAndLeavesNoRankIdle) {
   for (const std::string& flags :
-       {large + "--hosts 4 --network 100Gb", large + "--ranks 1024", large + "--ranks 24 --replicas 6",
+       {large + "--hosts 4 --network 100Gb", large + "--ranks 1024", large + "--ranks 24",
         lora + "--card rtx4090 --ranks 3", std::string("-e d48 -b 64 --card a100 --hosts 2")}) {
     const Json fastest = plan(flags)["fastest"];
     std::string changed = flags;

@@ -43,10 +43,12 @@ CASES = {
 
 
 def write_base(folder, name):
-    if name != "gpt2":
-        return write_model(folder, MODELS[name])
+    return write_gpt2(folder, heads=3, width=30) if name == "gpt2" else write_model(folder, MODELS[name])
+
+
+def write_gpt2(folder, heads, width):
     torch.manual_seed(1)
-    sizes = {"n_layer": 3, "n_head": 3, "n_embd": 30, "n_positions": 43, "vocab_size": SIZES["vocab_size"]}
+    sizes = {"n_layer": 3, "n_head": heads, "n_embd": width, "n_positions": 43, "vocab_size": SIZES["vocab_size"]}
     gpt2 = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     with torch.no_grad():
         for parameter in gpt2.parameters():

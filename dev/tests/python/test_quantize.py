@@ -11,7 +11,6 @@ from peft import PeftModel
 from prepared import edit_json
 from test_finetune import FINETUNE, ON_CPU, write_conversations
 from test_llama import (
-    SIZES,
     TRAIN,
     Model,
     assert_steps_alike,
@@ -21,8 +20,8 @@ from test_llama import (
     write_model,
     write_tokens,
 )
-from test_lora import ALL, EXPORTS, distance, open_adapter, write_adapter
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
+from test_lora import ALL, EXPORTS, distance, open_adapter, write_adapter, write_gpt2
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 QUANTIZED = ("-e", "base", "--adapter", "adapter", "--quantize", "nf4", *TRAIN)
 LLAMA = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 192, "attention_bias": True}
@@ -31,14 +30,7 @@ LLAMA = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 192, 
 def write_base(folder, family):
     if family == "llama":
         return write_model(folder, Model("llama", LLAMA, dtype=torch.bfloat16))
-    torch.manual_seed(1)
-    sizes = {"n_layer": 3, "n_head": 2, "n_embd": 64, "n_positions": 43, "vocab_size": SIZES["vocab_size"]}
-    gpt2 = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
-    with torch.no_grad():
-        for parameter in gpt2.parameters():
-            parameter.add_(0.15 * torch.randn_like(parameter))
-    gpt2.save_pretrained(folder)
-    return folder
+    return write_gpt2(folder, heads=2, width=64)
 
 
 @torch.no_grad()
