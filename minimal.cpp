@@ -1,8 +1,7 @@
 // FSDP in one file. It trains a tiny GPT-2 on the bytes of a text, with the weights, the gradients and the optimizer's
 // state all sharded (ZeRO stage 3).
 //
-//   make minimal
-//   mpirun -np 4 ./minimal TEXT STEPS [FOLDER]
+//   make minimal && mpirun -np 4 ./minimal TEXT STEPS [FOLDER]
 //
 // Each of the N ranks keeps 1 / N of every array. In each step:
 //
@@ -37,7 +36,6 @@ constexpr i64 L = 4, C = 128, H = 4, V = 256;
 // A step has G micro-batches, however many ranks there are. Each is B sequences of T tokens, which makes M rows.
 constexpr i64 G = 8, B = 4, T = 128, M = B * T;
 constexpr AttentionShape attention_shape{.B = B, .T = T, .H = H, .D = C / H};
-constexpr u64 seed = 42;
 
 // This process's number, and the number N of all. They are set once, at the start of main.
 int rank = 0, ranks = 1;
@@ -69,7 +67,7 @@ struct Parameter {
 struct Unit {
   std::vector<Parameter> parameters;
   i64 size = 0, slice = 0;  // In elements: of the whole unit, and of one rank's part.
-  // These four hold only this rank's slice. They are all that lasts from one step to the next.
+  // These four hold only this rank's slice. No other array lasts beyond a pass.
   Floats weights, gradient, mean, variance;
 };
 
@@ -77,12 +75,12 @@ struct Unit {
 // same elements on any number of ranks.
 Unit make_unit(std::vector<Parameter> parameters, i64 first_id) {
   Unit unit;
-  for (Parameter& parameter : parameters) {
+  unit.parameters = std::move(parameters);
+  for (Parameter& parameter : unit.parameters) {
     parameter.id = first_id++;
     parameter.offset = unit.size;
     unit.size += round_up(parameter.rows * parameter.cols, chunk_size);
   }
-  unit.parameters = std::move(parameters);
   unit.size = round_up(unit.size, ranks * chunk_size);
   unit.slice = unit.size / ranks;
   unit.weights = unit.gradient = unit.mean = unit.variance = Floats(unit.slice);
@@ -111,7 +109,6 @@ std::vector<Unit> make_units() {
   }
   return units;
 }
-// clang-format on
 
 // One chunk of this rank's slice. It is `count` elements of a parameter, from that parameter's element `first` on.
 struct Chunk {
@@ -134,7 +131,7 @@ std::vector<Chunk> my_chunks(const Unit& unit) {
 }
 
 // Random has no state: a number follows from the path that leads to it. So each rank can draw just its own weights.
-void initialize(Unit& unit) {
+void initialize(Unit& unit, u64 seed) {
   for (const auto& [parameter, first, count, in_slice] : my_chunks(unit)) {
     const Random random = Random::of(seed, Purpose::initial_weights).at(parameter.id);
     for (i64 i = 0; i < count; ++i)
@@ -158,8 +155,7 @@ struct Whole {
 // Every rank sends its slice to all the others.
 Whole all_gather(const Unit& unit) {
   Whole weights{unit};
-  const int count = static_cast<int>(unit.slice);
-  MPI_Allgather(unit.weights.data(), count, MPI_FLOAT, weights.values.data(), count, MPI_FLOAT, MPI_COMM_WORLD);
+  MPI_Allgather(unit.weights.data(), unit.slice, MPI_FLOAT, weights.values.data(), unit.slice, MPI_FLOAT, MPI_COMM_WORLD);
   return weights;
 }
 
@@ -169,8 +165,7 @@ Whole all_gather(const Unit& unit) {
 // each order. Here the sum is always ((g0 + g1) + g2) + ..., in the order of the micro-batches.
 void reduce_scatter(Unit& unit, const Whole& gradient, i64 senders) {
   Floats received(unit.size);
-  const int count = static_cast<int>(unit.slice);
-  MPI_Alltoall(gradient.values.data(), count, MPI_FLOAT, received.data(), count, MPI_FLOAT, MPI_COMM_WORLD);
+  MPI_Alltoall(gradient.values.data(), unit.slice, MPI_FLOAT, received.data(), unit.slice, MPI_FLOAT, MPI_COMM_WORLD);
   for (i64 sender = 0; sender < senders; ++sender) {
     for (i64 i = 0; i < unit.slice; ++i) unit.gradient[i] += received[sender * unit.slice + i];
   }
@@ -196,7 +191,6 @@ struct Saved {
 //
 // Neither addition has an operation of its own. A norm must read the residual stream anyway, so it first adds the
 // `branch` that was computed before it, and stores that `sum`. Between blocks, the stream is thus stream + branch.
-// clang-format off
 void block_forward(Whole& w, Saved& s, Tensor stream, Rows& branch) {
   run(Norm{.out = s.norm1, .stats = s.stats1, .sum = s.input, .in = stream, .branch = branch,
            .weight = w[norm1_weight], .bias = w[norm1_bias]});
@@ -303,7 +297,7 @@ double learning_rate(i64 step, i64 steps) {
 }
 
 // AdamW treats each element by itself, so a rank can update its slice without hearing from the others.
-void update(Unit& unit, i64 step, i64 steps, float gradient_scale) {
+void update(Unit& unit, i64 step, i64 steps, float clip) {
   constexpr double beta1 = 0.9, beta2 = 0.95;
   const AdamRule rule{.rate = static_cast<float>(learning_rate(step, steps)),
                       .decay = 0.1F,
@@ -312,16 +306,14 @@ void update(Unit& unit, i64 step, i64 steps, float gradient_scale) {
                       .mean_correction = static_cast<float>(1 / (1 - portable::pow(beta1, step))),
                       .variance_correction = static_cast<float>(1 / (1 - portable::pow(beta2, step)))};
   for (const Chunk& chunk : my_chunks(unit)) {
-    const bool is_decayed = chunk.parameter.rows > 1;  // Biases and the norms' weights get no weight decay.
-    for (i64 i = chunk.in_slice; i < chunk.in_slice + chunk.count; ++i) {
-      const float gradient = gradient_scale * unit.gradient[i];
-      unit.weights[i] = rule.apply(unit.weights[i], gradient, unit.mean[i], unit.variance[i], is_decayed);
-    }
+    const bool decays = chunk.parameter.rows > 1;  // Biases and the norms' weights get no weight decay.
+    for (i64 i = chunk.in_slice; i < chunk.in_slice + chunk.count; ++i)
+      unit.weights[i] = rule.apply(unit.weights[i], clip * unit.gradient[i], unit.mean[i], unit.variance[i], decays);
   }
 }
 
 void train_step(std::vector<Unit>& units, const std::string& text, i64 step, i64 steps) {
-  // The loss and the gradient's squares are summed as integers, whose order does not matter: see ExactSum.
+  // The loss and the gradient's squares are summed as integers, whose order does not matter: see kernels/numerics.h.
   Totals totals{};
   for (Unit& unit : units) std::ranges::fill(unit.gradient, 0);
 
@@ -343,14 +335,14 @@ void train_step(std::vector<Unit>& units, const std::string& text, i64 step, i64
   if (rank == 0) std::cout << "step " << step << "/" << steps << figures << std::flush;
 }
 
-// A fingerprint of all the weights. Each chunk is hashed with a key for its place in the model, and the hashes are
-// added as integers. So it does not matter which rank hashed which.
-u64 hash_weights(const std::vector<Unit>& units) {
+// A fingerprint of one array, such as the weights, over all ranks. Each chunk is hashed with a key for its place in the
+// model, and the hashes are added as integers. So it does not matter which rank hashed which.
+u64 hash_of(const std::vector<Unit>& units, Floats Unit::*array) {
   u64 sum = 0;
   for (const Unit& unit : units) {
     for (const auto& [parameter, first, count, in_slice] : my_chunks(unit)) {
       const u64 key = Random::of(0, Purpose::weights_hash).at(parameter.id).at(first).bits;
-      sum += XXH3_64bits_withSeed(&unit.weights[in_slice], count * sizeof(float), key);
+      sum += XXH3_64bits_withSeed(&(unit.*array)[in_slice], count * sizeof(float), key);
     }
   }
   MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
@@ -369,6 +361,10 @@ void require(bool holds, const char* complaint) {
   std::exit(2);
 }
 
+u64 checksum(const std::vector<Unit>& units) {
+  return hash_of(units, &Unit::weights) + hash_of(units, &Unit::mean) + hash_of(units, &Unit::variance);
+}
+
 // Each rank saves its own slices. It takes turns between two files, so that the last checkpoint stays whole meanwhile.
 constexpr i64 save_every = 10;
 fs::path my_file(const fs::path& folder, i64 step) { return folder / cat("rank_", rank, "_", step / save_every % 2); }
@@ -380,8 +376,9 @@ void save(const std::vector<Unit>& units, const fs::path& folder, i64 step, cons
     for (const Floats* array : {&unit.weights, &unit.mean, &unit.variance})
       file.write(reinterpret_cast<const char*>(array->data()), unit.slice * static_cast<i64>(sizeof(float)));
   }
-  require(file.flush().good(), "a checkpoint cannot be written in FOLDER.");
-  const std::string latest = cat(run_name, " ", step, " ", hash_weights(units), "\n");
+  file.close();  // This survives a kill. To survive a power cut, train_gpt also waits for the disk.
+  require(file.good(), "a checkpoint cannot be written in FOLDER.");
+  const std::string latest = cat(run_name, " ", step, " ", checksum(units), "\n");
   std::error_code error;
   const bool is_written = rank > 0 || (std::ofstream(folder / "next") << latest).flush().good();
   if (rank == 0 && is_written) fs::rename(folder / "next", folder / "latest", error);
@@ -393,20 +390,19 @@ i64 load(std::vector<Unit>& units, const fs::path& folder, const std::string& ru
   std::error_code error;
   fs::create_directories(folder, error);
   require(fs::is_directory(folder, error), "FOLDER cannot be made.");
-  const bool is_new = !fs::exists(folder / "latest", error);
+  int has_checkpoint = fs::exists(folder / "latest", error) ? 1 : 0;
+  MPI_Bcast(&has_checkpoint, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  if (has_checkpoint == 0) return 0;
   std::string saved_name;
-  i64 step = 0;
-  u64 hash = 0;
+  u64 step = 0, hash = 0;
   std::ifstream(folder / "latest") >> saved_name >> step >> hash;
-  require(is_new || saved_name == run_name, "FOLDER holds a run with another TEXT, STEPS or number of ranks.");
-  if (is_new) return 0;
-
+  require(saved_name == run_name, "FOLDER is not shared by all ranks, or has another TEXT, STEPS or number of ranks.");
   std::ifstream file(my_file(folder, step), std::ios::binary);
   for (Unit& unit : units) {
     for (Floats* array : {&unit.weights, &unit.mean, &unit.variance})
       file.read(reinterpret_cast<char*>(array->data()), unit.slice * static_cast<i64>(sizeof(float)));
   }
-  require(hash_weights(units) == hash && file.good(), "the checkpoint in FOLDER is damaged.");
+  require(checksum(units) == hash && file.good(), "the checkpoint in FOLDER is damaged.");
   return step;
 }
 
@@ -437,14 +433,14 @@ int main(int argc, char** argv) {
   require(*end == '\0' && steps > 0, "STEPS must be a whole number from 1 to 2147483647.");
 
   std::vector<Unit> units = make_units();
-  for (Unit& unit : units) initialize(unit);
+  for (Unit& unit : units) initialize(unit, 42);
   const std::string run_name = cat(XXH3_64bits(text.data(), text.size()), "/", steps, "/", ranks);
   for (i64 step = 1 + (argc == 4 ? load(units, argv[3], run_name) : 0); step <= steps; ++step) {
     train_step(units, text, step, steps);
     if (argc == 4 && step % save_every == 0) save(units, argv[3], step, run_name);
   }
 
-  const std::string hash = cat(std::hex, std::setw(16), std::setfill('0'), hash_weights(units));
+  const std::string hash = cat(std::hex, std::setw(16), std::setfill('0'), hash_of(units, &Unit::weights));
   if (rank == 0) std::cout << "Weights hash at step " << steps << ": " << hash << '\n';
   MPI_Finalize();
 }

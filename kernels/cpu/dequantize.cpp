@@ -1,22 +1,29 @@
-// Widens weights from 4 bits. A block has only 16 different values, so those are computed first and then looked up.
+// Widens weights from 4 bits. A byte holds two codes, so one look-up gives the levels of two weights.
+#include <array>
+
 #include "kernels/cpu/backend.h"
 #include "kernels/nf4.h"
 
 namespace cpu {
 
 void run(Team& team, const Dequantize& op) {
-  constexpr i64 blocks_in_task = 256;
+  std::array<float, 2> level_pairs[256];
+  for (int byte = 0; byte < 256; ++byte) level_pairs[byte] = {nf4::level(byte & 15), nf4::level(byte >> 4)};
+
+  // A task first looks all of its levels up, and then scales them with vector instructions.
+  constexpr i64 blocks_in_task = 64, size = nf4::block_size;
   with_type(op.out, [&]<class T>(T) {
     team.each(ceil_div(op.out.rows, blocks_in_task), [&](i64 task) {
-      for (i64 row = task * blocks_in_task; row < std::min(op.out.rows, (task + 1) * blocks_in_task); ++row) {
-        const nf4::Block block = op.blocks.as<nf4::Block>()[row];
-        T values[16], *out = op.out.row<T>(row);
+      const i64 first = task * blocks_in_task, count = std::min(blocks_in_task, op.out.rows - first);
+      const nf4::Block* blocks = op.blocks.as<nf4::Block>() + first;
+      float levels[blocks_in_task][size];
+      for (i64 b = 0; b < count; ++b) {
+        for (i64 i = 0; i < size / 2; ++i) std::memcpy(&levels[b][2 * i], &level_pairs[blocks[b].codes[i]], 8);
+      }
+      for (i64 b = 0; b < count; ++b) {
+        T* out = op.out.row<T>(first + b);
 #pragma omp simd
-        for (int code = 0; code < 16; ++code) values[code] = narrow<T>(nf4::level(code) * block.scale);
-        for (const std::uint8_t pair : block.codes) {
-          *out++ = values[pair & 15];
-          *out++ = values[pair >> 4];
-        }
+        for (i64 i = 0; i < size; ++i) out[i] = narrow<T>(levels[b][i] * blocks[b].scale);
       }
     });
   });

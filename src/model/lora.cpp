@@ -165,8 +165,9 @@ Runner Adapters::runner(i64 layer, const Tensor& frozen) const {
   }};
 }
 
+// Each u starts at a whole 256 bytes, wherever it lies, since cuBLASLt chooses its kernel by a pointer's alignment too.
 Tensor Adapters::place_of_u(const Adapter& adapter, i64 rows) const {
-  return scratch_.view(recomputes_ ? 0 : rows * adapter.first_column, rows, adapter.a->rows);
+  return scratch_.view(recomputes_ ? 0 : round_up(rows, 128) * adapter.first_column, rows, adapter.a->rows);
 }
 
 // u = s x A', which has r columns for each module. The modules share x, so one product serves them all.

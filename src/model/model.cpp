@@ -29,7 +29,7 @@ Arena Activations::arrange(i64 B, i64 T, const Tensor& positions) {
   for (Tensor& input : residual) input = allocator.take(model.width);
   for (Tensor* tensor : {&normed, &d_residual, &d_normed}) *tensor = allocator.take(model.width);
   normed_stats = allocator.take_f32(2);
-  adapter_scratch = allocator.take(adapter_width_);
+  adapter_scratch = arena.take(&Bytes::activations, allocator.type, round_up(B * T, 128), adapter_width_);
   // All M rows of logits could outweigh every other activation. This many let the head's products run at full speed.
   const i64 rows = std::min<i64>(B * T, config_.device.is_gpu() ? 8192 : 512);
   logits = arena.take(&Bytes::activations, allocator.type, rows, model.padded_vocab());

@@ -109,7 +109,7 @@ std::optional<std::set<PassKind>> find_row_kinds(const Data& data, const Setting
   constexpr i64 most_tokens = 1 << 26;
   i64 all_rows = 0;
   for (const Corpus* corpus : corpora) all_rows += corpus->rows();
-  if (all_rows * settings.data.seq_len > most_tokens) return {};
+  if (corpora.empty() || all_rows * settings.data.seq_len > most_tokens) return {};
 
   DataConfig one_row = settings.data;
   one_row.micro_batch = 1;
@@ -117,7 +117,11 @@ std::optional<std::set<PassKind>> find_row_kinds(const Data& data, const Setting
   for (const Corpus* corpus : corpora) {
     if (corpus->row_length() == 0) kinds.insert({settings.longest_pass(), false});  // Running text fills every row.
     const Loader loader(*corpus, one_row, INT64_MAX);  // The tokens are checked later, with better messages.
-    for (i64 row = 0; row < corpus->rows(); ++row) kinds.insert(gpu_pass_kind(loader.read(row), settings));
+    try {
+      for (i64 row = 0; row < corpus->rows(); ++row) kinds.insert(gpu_pass_kind(loader.read(row), settings));
+    } catch (const Error&) {
+      return {};  // A damaged row is reported when it is needed, which it may never be.
+    }
   }
   return kinds;
 }

@@ -11,7 +11,9 @@ inline Tensor take_workspace(Arena& arena, const TrainingConfig& config) {
   // A shorter pass can need more than a longer one, since attention cuts that into parts.
   const i64 own_bytes = gpu::own_workspace_bytes(config.attention_shape());
   i64 bytes = own_bytes;
-  for (const PassKind& pass : gpu_pass_kinds(config)) {
+  std::set<PassKind> kinds = gpu_pass_kinds(config);
+  if (config.data.has_rows) kinds.insert({std::min<i64>(128, config.longest_pass()), false});  // After a failed read.
+  for (const PassKind& pass : kinds) {
     const bool own = config.device.attention == AttentionKind::own;
     bytes = std::max(bytes, gpu::workspace_bytes(config.attention_shape(pass), config.sharding.weight_type(), own,
                                                  config.device.card));

@@ -40,7 +40,9 @@ TEST_F(Minimal, EndsOnTrainGptsHashAndGoesOnFromItsCheckpoint) {
   expect_refusal(2, "book.txt 23 saved", "another TEXT, STEPS or number of ranks");
   expect_refusal(3, "book.txt 24 saved", "another TEXT");
   expect_refusal(3, "text.txt 23 saved", "another TEXT");
-  fs::resize_file(folder / "saved/rank_2_0", 100);
+  std::string state = get(folder / "saved/rank_0_0");
+  state.back() ^= 1;  // This is in a variance.
+  put(folder / "saved/rank_0_0", state);
   expect_refusal(3, "book.txt 23 saved", "damaged");
 }
 

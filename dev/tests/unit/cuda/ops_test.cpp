@@ -129,6 +129,7 @@ TEST_P(CudaOpTest, AttentionInParts) {
                                                                                          {{2, 7, 6, 16, 2}, 2},
                                                                                          {{2, 7, 12, 8, 4}, 2},
                                                                                          {{2, 7, 3, 8}, 1},
+                                                                                         {{1, 128, 8, 128, 2}, 2},
                                                                                          {{1, 131, 4, 24, 2}, 0}}) {
     Gpu gpu = select_gpu(0);
     gpu.kind.most_stored_bytes = heads_that_fit * gpu::stored_bytes({1, shape.T, 1, shape.D});
