@@ -9,7 +9,7 @@ using MPI_Comm = int;
 using MPI_Datatype = int;
 using MPI_Op = int;
 using MPI_Request = int;
-constexpr int MPI_COMM_WORLD = 0, MPI_THREAD_SERIALIZED = 2, MPI_SUM = 0;
+constexpr int MPI_COMM_WORLD = 0, MPI_COMM_NULL = -1, MPI_THREAD_SERIALIZED = 2, MPI_SUM = 0;
 constexpr MPI_Datatype MPI_BYTE = 1, MPI_UINT16_T = 2, MPI_FLOAT = 4, MPI_INT64_T = 8;
 constexpr void *MPI_IN_PLACE = nullptr, *MPI_STATUS_IGNORE = nullptr;
 
@@ -18,6 +18,8 @@ inline void MPI_Finalize() {}
 inline void MPI_Abort(MPI_Comm, int status) { std::_Exit(status); }
 inline void MPI_Comm_rank(MPI_Comm, int* rank) { *rank = 0; }
 inline void MPI_Comm_size(MPI_Comm, int* size) { *size = 1; }
+inline void MPI_Comm_split(MPI_Comm, int, int, MPI_Comm* made) { *made = MPI_COMM_WORLD; }
+inline void MPI_Comm_free(MPI_Comm*) {}
 inline void MPI_Test(MPI_Request*, int* done, void*) { *done = 1; }
 
 inline void MPI_Iallgather(const void* from, int count, MPI_Datatype type, void* to, ...) {
